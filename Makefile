@@ -70,5 +70,5 @@ $(BIN)/pip:
 # laplace-torch is an oracle too, and a contender in `clair-nb bench`.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing clair_nb, its extras and its tools into .venv/ (a few minutes, once)"
-	$(PIP) --no-compile --editable ".[dev,ray,flower,text,heic,parquet,excel,onnx,tensorboard]" ivon-opt laplace-torch
+	$(PIP) --no-compile --editable ".[dev,ray,flower,text,heic,parquet,excel,onnx,tensorboard]" ivon-opt laplace-torch peft
 	touch $@ .venv/.runtime

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .federated import federate
     from .ivon import IVON
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `clair-nb --help` does not wait for torch.
 _HOME = {

@@ -41,7 +41,7 @@ def pasted(language: str, code: str) -> str:
 
 
 def main(site: Path) -> None:
-    for page in [site / "index.html", *sorted(site.glob("0_start/*.html"))]:
+    for page in [site / "index.html", *sorted(site.glob("1_start/*.html"))]:
         # `make` belongs to a clone, and `make test` has a job of its own.
         blocks = [block for block in Blocks(page).found if not block[1].startswith("make ")]
         if not blocks and page.name in ("index.html", "quickstart.html"):

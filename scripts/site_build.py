@@ -16,7 +16,7 @@ from nbdev.quarto_render import render_quarto
 from site_pages import NBS, ROOT, address, equations, markdown, notebooks, prepare
 
 SITE = ROOT / "_docs"
-REFERENCE = Path("D_reference/02_reference.ipynb")
+REFERENCE = Path("8_look_up/40_reference.ipynb")
 
 
 def stage(project: Path, wanted: list[str]) -> None:

@@ -38,7 +38,7 @@ def address(page: Path) -> str:
 
 
 def reference_page(module: str) -> Path:
-    return Path("D_reference", f"api_{module.split('.')[1]}.qmd")
+    return Path("8_look_up", f"api_{module.split('.')[1]}.qmd")
 
 
 def is_public(module: str) -> bool:

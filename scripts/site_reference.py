@@ -1,6 +1,6 @@
 """Write the reference from the package itself: one page a package, one entry a public name.
 
-An argument's meaning is the `# comment` beside it. `nbs/D_reference/arguments.toml` has the others.
+An argument's meaning is the `# comment` beside it. `nbs/8_look_up/arguments.toml` has the others.
 """
 
 import ast
@@ -19,7 +19,7 @@ from typing import Any
 
 from site_pages import NBS, address, is_public, module_of, notebooks, reference_page
 
-GLOSSARY = tomllib.loads((NBS / "D_reference/arguments.toml").read_text(encoding="utf-8"))
+GLOSSARY = tomllib.loads((NBS / "8_look_up/arguments.toml").read_text(encoding="utf-8"))
 PAGES = {module: page for page in notebooks() if (module := module_of(page))}
 
 

@@ -106,7 +106,7 @@ def test_commands_are_shown_as_shell_commands(pages):
         assert not [code for code in visible_code(notebook) if re.search(r'\brun\(\s*f?"clair-nb', code)], (
             page
         )
-    quickstart = next(notebook for page, notebook in pages.items() if "quickstart" in page.name)
+    quickstart = next(notebook for page, notebook in pages.items() if "photos" in page.name)
     assert any("sh\nclair-nb learn shop.clair week1" in cell.source for cell in quickstart.cells)
 
 
@@ -133,7 +133,7 @@ def test_the_citation_file_describes_this_release():
 
 
 def test_the_page_for_contributors_gives_each_format_its_version():
-    page = (NBS / "D_reference/03_contributing.ipynb").read_text(encoding="utf-8")
+    page = (NBS / "8_look_up/50_contributing.ipynb").read_text(encoding="utf-8")
     in_code = {
         (path.parent.name, version)
         for path in (ROOT / "clair_nb").rglob("*.py")

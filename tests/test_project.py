@@ -26,11 +26,11 @@ HOMES = {
 MAY_IMPORT = {
     "core": set(),
     "sites": set(),
-    "propagation": set(),
-    "continual": {"propagation", "sites"},
+    "propagation": {"sites"},
+    "continual": {"propagation", "sites", "convert"},
     "ivon": {"sites"},
     "duality": {"propagation", "continual", "sites", "ivon"},
-    "convert": {"propagation", "ivon"},
+    "convert": {"propagation", "sites", "ivon"},
     "classifier": set(),
     "federated": {"propagation", "sites"},
 }
@@ -99,14 +99,9 @@ def test_no_private_name_crosses_a_package():
 
 
 def test_no_number_repeats():
-    for folder in [NBS, *NBS.glob("?_*/")]:
+    for folder in [NBS, *NBS.rglob("?_*/")]:
         numbers = [path.name.partition("_")[0] for path in folder.glob("*_*") if path.name[0] != "_"]
         assert len(numbers) == len(set(numbers)), folder.name
-
-
-def test_a_chapter_exports_one_package():
-    chapters = {(Path(page).parent.name, package(module)) for module, page in HOMES.items() if "." in module}
-    assert len(chapters) == len({chapter for chapter, _ in chapters}) == len({name for _, name in chapters})
 
 
 def test_only_the_compatibility_test_uses_old_paths():

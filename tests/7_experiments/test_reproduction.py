@@ -64,7 +64,9 @@ def test_the_readme_and_the_page_show_the_kept_results(results):
         expected = [table_cell(runs, "paper_average"), table_cell(runs, "final_accuracy")]
         assert [cell.strip() for cell in cells.split("|")][-2:] == expected
 
-    cells = json.loads((ROOT / "nbs/8_reproduction.ipynb").read_text(encoding="utf-8"))["cells"]
+    cells = json.loads((ROOT / "nbs/7_experiments/50_reproduction.ipynb").read_text(encoding="utf-8"))[
+        "cells"
+    ]
     shown = ["".join(o["data"].get("text/markdown", "")) for cell in cells for o in cell.get("outputs", [])]
     header, *table = average_table(results)
     shown = "\n".join(shown).replace("\N{NO-BREAK SPACE}", " ")

@@ -1,10 +1,7 @@
 """Bayesian continual learning in PyTorch: a posterior is a prior times one site per piece of data."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from ._moved import MOVED, OldPaths
 
 if TYPE_CHECKING:
     from .classifier import ContinualClassifier
@@ -12,6 +9,7 @@ if TYPE_CHECKING:
     from .continual.scenarios import from_tasks
     from .continual.task_loop import learn_tasks
     from .convert import laplace, linearise
+    from .core.pickles import old_pickles
     from .experiments.comparison import compare
     from .federated import federate
     from .ivon import IVON
@@ -31,6 +29,7 @@ _HOME = {
     "laplace": "convert",
     "linearise": "convert",
     "compare": "experiments.comparison",
+    "old_pickles": "core.pickles",
 }
 __all__ = [
     "ContinualClassifier",
@@ -44,13 +43,11 @@ __all__ = [
     "laplace",
     "linearise",
     "compare",
+    "old_pickles",
 ]
-sys.meta_path.append(OldPaths())
 
 
 def __getattr__(name: str) -> Any:
-    if name in MOVED:
-        return import_module(f".{name}", __name__)
     if name not in _HOME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOME[name]}", __name__), name)

@@ -1,30 +1,28 @@
-"""The two promises: programs written against release 0.1 keep working, and whatever it stored opens whole.
+"""The two promises: the last release's names take the same calls, and what any release stored opens whole.
 
-`fixtures/release-0.1/record.py` made the fixtures, and says how to renew one after correcting a wrong result.
-Only these two files use the release's import paths.
+`fixtures/record.py` made the fixtures, and says how to renew one after correcting a wrong result.
 """
 
 import inspect
 import json
+import pickle
 import runpy
 import shutil
-from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
+import joblib
 import pytest
 import torch
 
-from clair_nb.federated import FedAvg, Method, _average, _pack, _penalty_in, federate
-from clair_nb.federated_admm import FedProx
-from clair_nb.federated_bayes import FedLapCov
-from clair_nb.sites import Site
+import clair_nb
 
-RELEASE = Path(__file__).parent / "fixtures/release-0.1"
-RECORD = runpy.run_path(str(RELEASE / "record.py"))
-NAMES = json.loads((RELEASE / "interface.json").read_text())
+FIXTURES = Path(__file__).parent / "fixtures"
+RECORD = runpy.run_path(str(FIXTURES / "record.py"))
+RELEASES = sorted(path.name for path in FIXTURES.glob("release-*"))
+NAMES = json.loads((FIXTURES / RELEASES[-1] / "interface.json").read_text())
 COMMANDS = NAMES.pop("commands")
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+EXPECTED = {release: json.loads((FIXTURES / release / "expected.json").read_text()) for release in RELEASES}
 
 
 def find(path):
@@ -55,7 +53,6 @@ def test_public_names_take_the_same_calls(module):
         value, old = find(path), NAMES[path]
         if old.get("parameters") is not None:
             assert_takes(value, old["parameters"], path)
-        assert all(issubclass(value, find(base)) for base in old.get("bases", [])), path
         for name, parameters in old.get("members", {}).items():
             assert hasattr(value, name), f"{path}.{name}"
             if parameters is not None:
@@ -92,51 +89,28 @@ def assert_holds(found, expected, where):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    shutil.unpack_archive(RELEASE / "stored.tar.xz", folder)
+    folder = tmp_path_factory.mktemp("stored")
+    for release in RELEASES:
+        shutil.unpack_archive(FIXTURES / release / "stored.tar.xz", folder / release)
     return folder
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_what_the_release_stored_opens_and_goes_on(name, stored):
-    assert_holds(RECORD["use"](name, stored), EXPECTED[name], name)
+@pytest.mark.parametrize(("release", "name"), [(each, name) for each in RELEASES for name in EXPECTED[each]])
+def test_what_a_release_stored_opens_and_goes_on(release, name, stored):
+    assert_holds(RECORD["use"](name, stored / release), EXPECTED[release][name], name)
 
 
-@dataclass(frozen=True, kw_only=True)
-class OwnProx(Method):
-    """FedProx, as a user of release 0.1 had to write it."""
-
-    def _request(self, state, name):
-        return _pack(Site.around(state.weights, torch.full_like(state.weights, state.sizes[name])))
-
-    def _client_step(self, client, request):
-        assert len(client) == len(client._x) == len(client._y) and client._local.epochs == 2
-        client._fit(_penalty_in(request))
-        return {"norm": client._flat.weights.norm()}
-
-    def _check_extras(self, server, extras):
-        assert extras["norm"].dtype == server._flat.weights.dtype
-
-    def _server_step(self, server, replies):
-        assert server.round == server._state.round == len(server.history) and server._seed == 0
-        assert torch.equal(
-            server.model[0].weight.flatten().double(), server._state.weights[:12].float().double()
-        )
-        weights = {name: reply["weights"] for name, reply in replies.items()}
-        return replace(server._state, weights=_average(weights, server._state.sizes))
-
-
-class Extends(FedLapCov):
-    def _curvature(self, client):
-        return super()._curvature(client) * len(client) / len(client._y)
-
-
-@pytest.mark.parametrize(("own", "ours"), [(OwnProx(), FedProx(alpha=1)), (Extends(), FedLapCov())])
-def test_a_users_federated_method_still_runs(own, ours):
-    model, clients, local = RECORD["mlp"](), RECORD["CLIENTS"], RECORD["LOCAL"]
-    found, expected, other = (
-        federate(model, clients, method, rounds=2, local=local).model[0].weight
-        for method in (own, ours, FedAvg())
-    )
-    torch.testing.assert_close(found, expected)
-    assert not torch.allclose(found, other)
+def test_old_names_are_found_only_inside_old_pickles(stored, tmp_path, monkeypatch):
+    path = stored / "release-0.1/pickle-layers"
+    with clair_nb.old_pickles():
+        network = joblib.load(path)
+        with monkeypatch.context() as patch:  # as release 0.1 would have saved it
+            patch.setattr(type(network[5]), "__module__", "clair_nb.layers")
+            torch.save(network[5], tmp_path / "layer.pt")
+        assert torch.equal(torch.load(tmp_path / "layer.pt", weights_only=False).weight, network[5].weight)
+    with pytest.raises(ModuleNotFoundError, match="clair_nb.layers"):
+        pickle.loads(path.read_bytes())
+    with pytest.raises(ModuleNotFoundError):
+        import_module("clair_nb.layers")
+    assert not hasattr(import_module("clair_nb.federated"), "_average")
+    assert type(pickle.loads(pickle.dumps(network))[5]) is type(network[5])

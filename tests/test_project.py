@@ -9,7 +9,6 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import clair_nb
-from clair_nb._moved import MOVED
 
 ROOT = Path(__file__).parent.parent
 NBS, PACKAGE = ROOT / "nbs", ROOT / "clair_nb"
@@ -71,7 +70,7 @@ def test_settings_ini_agrees_with_pyproject():
 
 
 def test_every_module_comes_from_a_notebook():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.stem not in ("__init__", "_modidx", "_moved")]
+    paths = [path for path in PACKAGE.rglob("*.py") if path.stem not in ("__init__", "_modidx")]
     modules = {".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in paths}
     assert modules == set(HOMES)
     assert len(HOMES) == sum('"#| default_exp' in text for text in NOTEBOOKS.values())  # no two share one
@@ -102,14 +101,6 @@ def test_no_number_repeats():
     for folder in [NBS, *NBS.rglob("?_*/")]:
         numbers = [path.name.partition("_")[0] for path in folder.glob("*_*") if path.name[0] != "_"]
         assert len(numbers) == len(set(numbers)), folder.name
-
-
-def test_only_the_compatibility_test_uses_old_paths():
-    gone = "|".join(old for old in MOVED if not (PACKAGE / old).is_dir())
-    tests = {p.name: p.read_text(encoding="utf-8") for p in ROOT.glob("tests/*/test_*.py")}
-    assert not [
-        name for name, text in (NOTEBOOKS | tests).items() if re.search(rf"from clair_nb\.({gone}) ", text)
-    ]
 
 
 def test_every_link_between_pages_leads_somewhere():

@@ -6,14 +6,16 @@
 __all__ = ['Linearised', 'linearise']
 
 # %% ../../nbs/4_network/08_linearise.ipynb #65a61399
+import math
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .conversion import _Posterior, _variances_by_name
+from ..ivon import IVON
 from ..propagation._curvature import units
 from ..propagation._row_gradients import Pass, precise, require_independent_rows, visit_rows
 from ..propagation.moments import Moments
@@ -36,6 +38,42 @@ def _winner(logits: Tensor) -> tuple[Tensor, Tensor]:
     top, t = p.max(-1, keepdim=True)
     others = p.scatter(-1, t, 0)  # their sum is 1 - top, with no cancellation
     return p, top * (-others).scatter(-1, t, others.sum(-1, keepdim=True))
+
+# %% ../../nbs/4_network/08_linearise.ipynb #3ecedfd4
+_Posterior = IVON | Mapping[Any, Tensor | float] | float
+
+
+def _variances_by_name(model: nn.Module, posterior: _Posterior, default: float) -> dict[str, Tensor]:
+    parameters = dict(model.named_parameters())
+    given: Mapping[Any, Any]
+    if isinstance(posterior, IVON):
+        posterior._require_mean("convert")
+        found = posterior.variances()
+        given = {name: found[p] for name, p in parameters.items() if p in found}
+        if not given:
+            raise ValueError("The optimiser trains none of this model's parameters. Was the model copied?")
+    elif isinstance(posterior, Mapping):
+        names = {p: name for name, p in parameters.items()}
+        given = {names.get(key, key): variance for key, variance in posterior.items()}
+        if unknown := [getattr(key, "shape", key) for key in given if key not in parameters]:
+            raise ValueError(f"There are variances for {unknown}, but the model has no such parameters.")
+    elif isinstance(posterior, Real) or getattr(posterior, "shape", None) == ():
+        given = dict.fromkeys(parameters, posterior)
+    else:
+        raise ValueError(
+            "`posterior` must be a clair_nb IVON optimiser, a number, or variances by parameter name, "
+            f"not a {type(posterior).__module__}.{type(posterior).__name__}."
+        )
+    variances = {}
+    for name, p in parameters.items():
+        variance = torch.as_tensor(given.get(name, default), dtype=p.dtype, device=p.device).detach()
+        if variance.shape not in ((), p.shape):
+            shapes = f"shape {tuple(p.shape)}, but its variance {tuple(variance.shape)}"
+            raise ValueError(f"`{name}` has {shapes}.")
+        if not ((variance >= 0) & (variance < math.inf)).all():
+            raise ValueError(f"The variance of `{name}` must be finite and not negative.")
+        variances[name] = variance.expand_as(p)
+    return variances
 
 # %% ../../nbs/4_network/08_linearise.ipynb #50324d89
 def _class_logits(f: Tensor) -> Tensor:

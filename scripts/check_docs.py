@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Thread
 from urllib.parse import unquote, urlsplit
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Locator, Page, sync_playwright
 
 DESKTOP, PHONE = {"width": 1400, "height": 900}, {"width": 390, "height": 844}
 
@@ -24,6 +24,7 @@ ON_DESKTOP = r"""() => {
   return {
     ids: all('[id]').map((node) => node.id),
     links: all('a[href]').map((a) => a.href),
+    next: all('.nav-page-next a').map((a) => a.href),
     formulas: all('.math').length,
     faults: [
       ...all('.math')
@@ -57,8 +58,23 @@ ON_PHONE = r"""async () => {
       .filter((box) => box.checkVisibility() && box.scrollWidth > box.clientWidth + 4)
       .filter((box) => getComputedStyle(box, '::before').content == 'none')
       .map((box) => `on a phone nothing says that this scrolls: ${box.textContent.trim()}`),
+    ...all('main table.scrolls')
+      .filter((table) => getComputedStyle(table.rows[0].cells[0]).position != 'sticky')
+      .map((table) => `on a phone the first column scrolls away: ${table.textContent.trim()}`),
+    ...(all('main h2').length > 5 && !all('.on-this-page').some((list) => list.checkVisibility())
+      ? ['on a phone this long page has no list of contents'] : []),
   ];
 }"""
+
+
+def check_chain(site: Path, pages: dict[Path, dict]) -> Iterator[str]:
+    """The next-page links lead from the home page through the whole book, and through nothing else."""
+    chain = [site / "index.html"]
+    for path in chain:
+        chain += {Path(unquote(urlsplit(link).path)) for link in pages[path]["next"]} - set(chain)
+    book = {path for path in pages if "9_internals" not in path.relative_to(site).parts}
+    for path in sorted(book ^ set(chain)):
+        yield f"{path.relative_to(site)} is {'outside' if path in book else 'in'} the chain of next pages"
 
 
 def check_pages(page: Page, site: Path, pictures: Path | None) -> list[str]:
@@ -86,6 +102,7 @@ def check_pages(page: Page, site: Path, pictures: Path | None) -> list[str]:
                 target.is_relative_to(site) and target.is_file() and anchor in ids
             ):
                 faults.append(f"{path.relative_to(site)}: broken link to {link.path}#{anchor}")
+    faults += check_chain(site, pages)
     formulas = sum(found["formulas"] for found in pages.values())
     print(f"Checked {len(pages)} pages and {formulas} formulas.")
     return faults if formulas else ["The site has no formulas. Was it built?"]
@@ -96,18 +113,32 @@ class Quiet(SimpleHTTPRequestHandler):
         pass
 
 
+def hits(page: Page, query: str) -> Locator:
+    page.locator(".aa-Input").fill(query)
+    found = page.locator(f".aa-Item a[href*='q={query}']")
+    found.first.wait_for()
+    return found
+
+
 def check_search(page: Page, site: Path) -> Iterator[str]:
     """Search refuses to run from files, so the site is served on the loopback interface."""
     wanted = {f"Equation {n}": f"#equation-{n}" for n in range(1, 13)}
-    wanted["ContinualClassifier"] = ".ContinualClassifier"
+    wanted |= {name: f".{name}" for name in ("ContinualClassifier", "laplace", "ContinualClassifier.forget")}
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=site)) as server:
         Thread(target=server.serve_forever, daemon=True).start()
-        page.goto(f"http://127.0.0.1:{server.server_port}/index.html")
         for query, ending in wanted.items():
-            page.locator(".aa-Input").fill(query)
-            first = page.locator(f".aa-Item a[href*='q={query}']").first.get_attribute("href") or ""
-            if not first.endswith(ending):
-                yield f"searching for {query!r} finds {first} first"
+            page.goto(f"http://127.0.0.1:{server.server_port}/index.html")
+            with page.expect_navigation():
+                hits(page, query).first.click()
+            if not (page.url.endswith(ending) and page.evaluate("!!document.querySelector(':target')")):
+                yield f"searching for {query!r} leads to {page.url}"
+            if (left := page.locator(".aa-Input").input_value()) != query:
+                yield f"after a search for {query!r} the box reads {left!r}"
+        found = hits(page, "checkpoint").evaluate_all(
+            "(all) => all.map((a) => a.href.includes('9_internals'))"
+        )
+        if found != sorted(found):
+            yield "a search for 'checkpoint' puts Internals before the book"
         server.shutdown()
 
 

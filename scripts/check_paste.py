@@ -1,7 +1,7 @@
 """Take the code blocks of the start pages from the built site, and run them as a reader would paste them.
 
-Each page gets an empty folder and one Python session, and its shell blocks go to `sh`. The quickstart
-downloads Fashion-MNIST and ResNet-18, once each.
+Each page gets an empty folder and one Python session, and its shell blocks go to `sh`. The pages
+download their data and pretrained models, once each.
 """
 
 import subprocess
@@ -44,7 +44,7 @@ def main(site: Path) -> None:
     for page in [site / "index.html", *sorted(site.glob("1_start/*.html"))]:
         # `make` belongs to a clone, and `make test` has a job of its own.
         blocks = [block for block in Blocks(page).found if not block[1].startswith("make ")]
-        if not blocks and page.name in ("index.html", "quickstart.html"):
+        if not blocks and page.stem != "choosing":
             sys.exit(f"Found no code on {page}.")
         program = "\n".join(pasted(*block) for block in blocks)
         with tempfile.TemporaryDirectory() as folder:

@@ -20,6 +20,8 @@ NBS = ROOT / "nbs"
 EXPORTED = {"export", "exporti", "exports"}
 IMPORTS = (ast.Import, ast.ImportFrom)
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+TAG = re.compile(r"\\tag\{(\d+)\}")
+PICTURE = re.compile(r"\]\(\.\./((?:\.\./)*paper_figures/[\w/-]+\.png)")
 
 
 def notebooks() -> list[Path]:
@@ -148,13 +150,24 @@ def heading(page: Path, cells: list[NbCell]) -> NbCell:
 
 
 def equations(cell: NbCell) -> list[str]:
-    return re.findall(r"\\tag\{(\d+)\}", cell.source) if cell.cell_type == "markdown" else []
+    return TAG.findall(cell.source) if cell.cell_type == "markdown" else []
+
+
+def anchored(formula: re.Match[str]) -> str:
+    return "".join(f"[]{{#equation-{number}}}" for number in TAG.findall(formula[0])) + formula[0]
+
+
+def pictures(page: Path) -> list[Path]:
+    """The pictures that a page links in `paper_figures/`, which the site holds beside its chapters."""
+    found = PICTURE.findall((NBS / page).read_text(encoding="utf-8"))
+    return [Path(link.lstrip("./")) for link in found]
 
 
 def shown(cell: NbCell) -> Iterator[NbCell]:
     """A cell, after whatever must stand before it."""
     if cell.cell_type == "markdown":
-        cell.source = re.sub(r"\$\$[^$]*?\\tag\{(\d+)\}", r"[]{#equation-\1}\g<0>", cell.source)
+        cell.source = re.sub(r"\$\$.+?\$\$", anchored, cell.source, flags=re.S)
+        cell.source = PICTURE.sub(r"](\1", cell.source)
     elif cell.cell_type == "code" and not cell.directives.keys() & {"hide", "export", "exporti"}:
         marks = cell.directives
         if "fig-alt" in marks:  # Quarto reads it as YAML, where a colon or a quote has a meaning

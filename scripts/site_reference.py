@@ -76,7 +76,11 @@ class Entry:
 
     @property
     def anchor(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module}.{self.title}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.owner.__name__}.{self.name}" if self.owner else self.name
 
     @property
     def home(self) -> str:
@@ -105,7 +109,7 @@ class Entry:
             return None
         if [each.name for each in found] == ["args", "kwargs"] and not ours(self.thing.__init__):
             return []  # nn.Module's constructor
-        found = [each for each in found if each.name != "self"]
+        found = [each.replace(annotation=each.empty) for each in found if each.name != "self"]
         return None if any(each.name.startswith("_") for each in found) else found
 
     def keys(self, argument: str) -> Iterator[tuple[str, str]]:
@@ -153,16 +157,13 @@ def prose(text: str) -> str:
     return "".join(parts)
 
 
-def spelt(parameter: inspect.Parameter) -> str:
-    text = str(parameter.replace(annotation=parameter.empty))
-    return re.sub(r"<(?:function|class) '?([\w.<>]+?)'?(?: at \w+)?>", r"\1", text)
+def spelt(part: inspect.Parameter | inspect.Signature) -> str:
+    """With a default that is a function or a class given by its name."""
+    return re.sub(r"<(?:function|class) '?([\w.<>]+?)'?(?: at \w+)?>", r"\1", str(part))
 
 
 def call(entry: Entry) -> str:
-    if entry.parameters is None:
-        return entry.name
-    bare = [each.replace(annotation=each.empty, default=each.empty) for each in entry.parameters]
-    return f"{entry.name}{inspect.Signature(bare)}"
+    return entry.name if entry.parameters is None else entry.name + spelt(inspect.Signature(entry.parameters))
 
 
 def arguments(entry: Entry) -> str:
@@ -187,7 +188,7 @@ def section(entry: Entry) -> Iterator[str]:
         parent = Entry(base.__module__, base.__name__, base)
         yield f"It extends [`{parent.name}`]({reference_page(parent.module).name}#{parent.anchor})."
     for member in entry.members():
-        yield f"::: {{.member}}\n[`.{call(member)}`]{{.signature}} {prose(member.summary)}"
+        yield f"::: {{#{member.anchor} .member}}\n[`.{call(member)}`]{{.signature}} {prose(member.summary)}"
         yield f"{arguments(member)}\n:::"
 
 
@@ -201,9 +202,9 @@ def by_package(found: list[Entry]) -> dict[str, list[Entry]]:
 def pages() -> dict[Path, str]:
     """The text of each package's page."""
     texts = {}
-    for order, (package, found) in enumerate(by_package(entries()).items()):
+    for package, found in by_package(entries()).items():
         modules = [(module, list(group)) for module, group in groupby(found, key=lambda each: each.module)]
-        blocks = [f'---\ntitle: "clair_nb.{package}"\norder: {order}\n---']
+        blocks = [f'---\ntitle: "clair_nb.{package}"\n---']
         for module, group in modules:
             links = ", ".join(f"[`{each.name}`](#{each.anchor})" for each in group)
             blocks.append(f"- **{module.split('.')[-1]}**: {links}")

@@ -16,9 +16,9 @@ from typing import Any
 
 # %% ../../nbs/8_look_up/10_experiment_commands.ipynb #df70387b
 _METHODS = (
-    *("placlair", "adaclair", "masclair", "finetune", "joint", "ewc", "bbb", "vcl", "laplace-propagation"),
-    *("rwalk", "gem", "icarl", "replay", "adaclair-replay", "exact", "exact-wide", "ivon"),
-    *("si", "lwf", "derpp", "rcl-cpb", "rcl-cpb-replay", "l2p"),
+    *("placlair", "adaclair", "masclair", "ewc", "bbb", "vcl", "finetune", "laplace-propagation", "rwalk"),
+    *("ivon", "exact", "exact-wide", "icarl", "gem", "replay", "adaclair-replay", "joint"),
+    *("rcl-cpb", "rcl-cpb-replay", "si", "lwf", "derpp", "l2p"),
 )
 _BENCHMARKS = [
     *(f"{a}-{b}" for a in ("split", "permuted", "rotated") for b in ("mnist", "fashion-mnist", "digits")),

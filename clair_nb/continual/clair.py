@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from .learners import GradientLearner, _Trials
 from .scenarios import Task
-from ..core._checks import COUNT, NOT_NEGATIVE, POSITIVE, Limits, one_of
+from ..core._checks import Count, NotNegative, Positive, one_of
 from ..propagation._curvature import gauss_newton_diagonal
 from ..propagation._fixed_point import add_curvature
 from ..propagation._following import gaussian_copy, learn_statistics
@@ -35,6 +35,10 @@ from ..propagation.networks import paper_network
 from ..propagation.prediction import Prediction
 
 # %% ../../nbs/2_clair/80_clair.ipynb #5589fd6d
+_Source = Annotated[str, one_of("adam", "curvature")]
+_Likelihood = Annotated[str, one_of("gaussian", "categorical")]
+
+
 def _check_network(net: nn.Module, weight_decay: float) -> None:
     for name, layer in gaussian_layers(net).items():
         if layer.weight.requires_grad and not layer.weight.is_meta and layer.log_variance.isneginf().any():
@@ -125,37 +129,23 @@ class _Gaussian(GradientLearner):
     def _advice(self) -> str:
         return _too_wide(self.net) or super()._advice()
 
-    def _corrected(self) -> bool:
-        return super()._corrected() or any(getattr(self, name) for name in ("kl_weight", "adaptive"))
-
 # %% ../../nbs/2_clair/80_clair.ipynb #634a0d8b
 @dataclass(kw_only=True)
 class _Variational(_Gaussian):
     variance: float = _setting(1e-3, plain=1e-6)  # of every weight, at the start
     per_weight: bool = _setting(False, curvature=True)  # one variance per weight, not per unit
-    prior_variance: float = 1.0
-    kl_weight: float = 0.01  # on the KL to the zero-mean prior
+    prior_variance: Positive = 1.0
+    kl_weight: NotNegative = 0.01  # on the KL to the zero-mean prior
     adaptive: bool = False  # use the previous posterior as the prior
-    adaptive_weight: float = _setting(1.0, plain=1e-5)  # on the KL to the previous posterior
-    kappa: str = "once"  # or "twice": the two readings of Equation 5
+    adaptive_weight: NotNegative = _setting(1.0, plain=1e-5)  # on the KL to the previous posterior
+    kappa: Annotated[str, one_of("once", "twice")] = "once"  # the two readings of Equation 5
     pretrained: bool = False  # `network` is already a posterior, to be protected from the first task on
-    variances: str = _setting("adam", plain="curvature", optional=True)  # where they come from
-    curvature_weight: float = _setting(
-        100.0, plain=1e7, optional=True
-    )  # on what a task adds to the precisions
-    curvature_examples: int = _setting(2048, optional=True)  # drawn at random to estimate that
+    variances: _Source = _setting("adam", plain="curvature", optional=True)  # where they come from
+    curvature_weight: NotNegative = _setting(100.0, plain=1e7, optional=True)  # on what a task adds
+    curvature_examples: Count = _setting(2048, optional=True)  # drawn at random to estimate that
     freeze_statistics: bool = _setting(False, optional=True)  # of a plain module's batch norm, after task 1
 
     _recordable: ClassVar[bool] = True
-    _limits: ClassVar[Limits] = {
-        "prior_variance": POSITIVE,
-        "kl_weight": NOT_NEGATIVE,
-        "adaptive_weight": NOT_NEGATIVE,
-        "kappa": one_of("once", "twice"),
-        "variances": one_of("adam", "curvature"),
-        "curvature_weight": NOT_NEGATIVE,
-        "curvature_examples": COUNT,
-    }
 
     def build(self) -> nn.Module:
         shape, outputs = self.problem.shape, self.problem.outputs
@@ -194,16 +184,11 @@ class _Variational(_Gaussian):
 class PlaCLAIR(_Variational):
     "Moment propagation and the ELBO of Equation 1."
 
-    likelihood: str = _setting("gaussian", curvature="categorical")  # Equation 3, or "categorical"
-    floor: float = 1e-2
-    covariance: str = "diagonal"  # or "full"
+    likelihood: _Likelihood = _setting("gaussian", curvature="categorical")  # Equation 3, or "categorical"
+    floor: NotNegative = 1e-2
+    covariance: Annotated[str, one_of("diagonal", "full")] = "diagonal"  # of the activations
 
     tunable: ClassVar[_Trials] = {"kl_weight": (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)}
-    _limits: ClassVar[Limits] = {
-        "likelihood": one_of("gaussian", "categorical"),
-        "floor": NOT_NEGATIVE,
-        "covariance": one_of("diagonal", "full"),
-    }
 
     def _logits(self, x: Tensor, bias: Tensor) -> Moments:
         logits = full_moments(self.net, x) if self.covariance == "full" else self.net(x)
@@ -237,17 +222,11 @@ class AdaCLAIR(PlaCLAIR):
 
 
 @dataclass(kw_only=True)
-class MasCLAIR(PlaCLAIR):
-    "PlaCLAIR with the variance mask of Equation 7."
+class MasCLAIR(AdaCLAIR):
+    "AdaCLAIR with the variance mask of Equation 7."
 
     layers: str = _setting("kernels", plain="all")  # or "all"
-    percentile: float = _setting(90.0, plain=50.0)
-
-    tunable: ClassVar[_Trials] = {
-        "layers": ("kernels", "all", "kernels", "all", "kernels", "all"),
-        "per_weight": (False, False, True, True, False, False),
-        "adaptive": (False, False, False, False, True, True),
-    }
+    percentile: float = _setting(90.0, plain=50.0)  # a unit whose variance lies below it is frozen
 
     def fit(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> None:
         if not (mask := variance_mask(self.net, self.percentile, self.layers)):

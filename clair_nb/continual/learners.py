@@ -95,10 +95,6 @@ class Learner(ABC):
         "What to try when a task was not learnt."
         return "Check the labels and the scale of the inputs."
 
-    def _corrected(self) -> bool:
-        "Would release 0.1 have pulled on this learner's idle heads?"
-        return False
-
 # %% ../../nbs/9_internals/3_continual/20_learners.ipynb #30117b6b
 def _schedule(step: int, steps: int, warmup: int, power: float) -> float:
     "The fraction of the full learning rate at `step`. A short task warms up for a fifth of its steps."
@@ -322,9 +318,6 @@ class GradientLearner(Learner):
 
     def _advice(self) -> str:
         return "Train for more epochs, change lr, weaken what protects old tasks, or check the inputs' scale."
-
-    def _corrected(self) -> bool:
-        return self.weight_decay > 0
 
     def _among(self, logits: Tensor, bias: Tensor) -> Tensor:
         if not isinstance(logits, Tensor):

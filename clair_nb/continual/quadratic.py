@@ -97,9 +97,6 @@ class LaplacePropagation(EWC):
         precision = self._posterior().precision + len(task.y) * self._fisher(task)
         self._keep(Site.around(_flat(self.trained), precision))
 
-    def _corrected(self) -> bool:
-        return super()._corrected() or self.prior_precision > 0
-
 # %% ../../nbs/3_sites/24_quadratic.ipynb #64c80f5a
 @dataclass(kw_only=True)
 class _PathIntegral(_Quadratic):

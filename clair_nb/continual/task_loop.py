@@ -22,10 +22,12 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
+from .. import __version__
 from .evaluation import evaluate
-from .learners import Learner
+from .learners import GradientLearner, Learner
 from .metrics import summarise
 from .scenarios import Scenario
+from ..core._checks import require_same_run
 from ..core._lazy_rows import LazyRows, all_seeded
 from ..core._progress import progress_bar
 from ..core._user_code import fingerprint
@@ -34,7 +36,7 @@ from ..core.storage import read_json, read_tensors, write_json, write_tensors
 
 # %% ../../nbs/9_internals/3_continual/40_task_loop.ipynb #1b9894a0
 _FORMAT = 1
-_CHECKPOINT_FORMAT = 2
+_CHECKPOINT, _CHECKPOINT_FORMAT = "checkpoint.safetensors", 2
 
 
 def _checksum(tensors: Iterable[Tensor], text: str = "") -> str:
@@ -75,31 +77,21 @@ def _describe(learner: Learner, scenario: Scenario, seed: int) -> dict[str, Any]
     }
 
 
+_IN_WORDS = {
+    "learner": "of another method or kind",
+    "code": "your code has changed since",
+    "weights": "its network started from other weights: to resume, build it from the same seed",
+}
+
+
 def _require_same_run(
     learner: Learner, stored: Mapping[str, Any], config: Mapping[str, Any], out: Path
 ) -> None:
-    # A setting that one side does not record had its default.
-    usual = {"as_is": False, "augment": None} | {
-        field.name: field.default
-        for field in fields(learner)
-        if isinstance(field.default, int | float | str | None)
-    }
+    defaults = {f.name: f.default for f in fields(learner) if isinstance(f.default, int | float | str | None)}
     old, new = (
         {**each, **each.get("settings", {}), "settings": None, "device": None} for each in (stored, config)
     )
-    keys = [key for key in new | old if (key in old and key in new) or key in usual]
-    pairs = {key: (old.get(key, usual.get(key)), new.get(key, usual.get(key))) for key in keys}
-    changed = {key: f"{key} is {a!r} there and {b!r} here" for key, (a, b) in pairs.items() if a != b}
-    if list(changed) == ["weights"]:
-        raise ValueError(
-            f"{out} holds another run (its network started from other weights). Choose a new folder, or to "
-            "resume, build the network from the same seed."
-        )
-    if "code" in changed:
-        raise ValueError(f"{out} holds another run (your code has changed since). Choose a new folder.")
-    if changed or "learner" not in old:
-        differences = "; ".join(list(changed.values())[:3]) or "of another kind"
-        raise ValueError(f"{out} holds another run ({differences}). Choose a new folder.")
+    require_same_run(out, old, new, {"learner": None, "as_is": False, "augment": None} | defaults, _IN_WORDS)
 
 
 @contextmanager
@@ -117,32 +109,62 @@ def _exclusive(out: Path) -> Iterator[None]:
         yield
 
 
-def _resume(learner: Learner, config: Mapping[str, Any], out: Path, tasks: int) -> list[dict[str, Any]]:
-    "Restore `learner` from `out`, and return the evaluations of the tasks that it had finished."
-    if (out / "result.json").exists():
-        _require_same_run(learner, read_json(out / "result.json", _FORMAT).get("config", {}), config, out)
-    if not (path := out / "checkpoint.safetensors").exists():
-        return []
+def _read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     state, document = read_tensors(path, "checkpoint", _CHECKPOINT_FORMAT)
-    sealed = document["format"] > 1
-    if sealed and document.get("checksum") != _seal(state, document.get("config"), document.get("history")):
+    seal = _seal(state, document.get("config"), document.get("history"))
+    if document["format"] > 1 and document.get("checksum") != seal:
         raise ValueError(
             f"{path} is damaged: it does not match its checksum. Delete it to start the run again."
         )
-    _require_same_run(learner, document["config"], config, out)
-    if not sealed and learner.problem.scenario == "task" and tasks > 1 and learner._corrected():
+    return state, document
+
+
+def _resume(learner: Learner, config: Mapping[str, Any], out: Path, tasks: int) -> dict[str, Any]:
+    "Restore `learner` from `out`. Returns the run's `config`, its `history` so far and where it `began`."
+    run: dict[str, Any] = {"config": config, "history": [], "began": __version__}
+    state, document = _read_checkpoint(path) if (path := out / _CHECKPOINT).exists() else ({}, {})
+    if document and _take_old_reading(learner, document):
+        run["config"] = {**config, "settings": learner.settings()}
+    if (out / "result.json").exists():
+        stored = read_json(out / "result.json", _FORMAT).get("config", {})
+        _require_same_run(learner, stored, run["config"], out)
+    if not document:
+        return run
+    _require_same_run(learner, document["config"], run["config"], out)
+    if tasks > 1 and _pulled_on_idle_heads(learner, document):
         fault = f"Release 0.1 trained the run in {out}, and pulled on the heads of idle and new tasks."
         if len(document["history"]) < tasks:
             raise ValueError(f"{fault} That is corrected, so the run cannot resume. Choose a new folder.")
         warnings.warn(f"{fault} These are its results. For correct ones, use a new folder.", stacklevel=3)
     learner.load_state_dict(state)
-    return list(document["history"])
+    return run | {"history": list(document["history"]), "began": document.get("began")}
 
 
-def _save(learner: Learner, config: Mapping[str, Any], history: list[dict[str, Any]], out: Path) -> None:
+def _save(learner: Learner, run: Mapping[str, Any], out: Path) -> None:
     state = learner.state_dict()
-    document = {"config": config, "history": history, "checksum": _seal(state, config, history)}
-    write_tensors(out / "checkpoint.safetensors", state, document, "checkpoint", _CHECKPOINT_FORMAT)
+    document = {**run, "checksum": _seal(state, run["config"], run["history"])}
+    write_tensors(out / _CHECKPOINT, state, document, "checkpoint", _CHECKPOINT_FORMAT)
+
+# %% ../../nbs/9_internals/3_continual/40_task_loop.ipynb #ee205966
+def _take_old_reading(learner: Any, checkpoint: Mapping[str, Any]) -> bool:
+    "Make `learner` the mask alone, if that is what its settings meant when the run began."
+    stored, kl = checkpoint["config"].get("settings", {}), ("adaptive", "kappa", "adaptive_weight")
+    masked = all(name in stored and hasattr(learner, name) for name in ("percentile", *kl))
+    if checkpoint.get("began") or not masked or stored["adaptive"]:
+        return False
+    if learner.adaptive and "adaptive" in getattr(learner, "_given", ()):
+        return False
+    for name in kl:  # without the first, the others do nothing
+        setattr(learner, name, stored[name])
+    return True
+
+
+def _pulled_on_idle_heads(learner: Learner, checkpoint: Mapping[str, Any]) -> bool:
+    stored = checkpoint["config"].get("settings", {})
+    pulls = ["weight_decay"] + ["kl_weight", "adaptive"] * ("prior_variance" in stored)
+    pulls += ["prior_precision"] * ("fisher_examples" in stored)
+    exposed = isinstance(learner, GradientLearner) and learner.problem.scenario == "task"
+    return checkpoint["format"] == 1 and exposed and any(map(stored.get, pulls))
 
 # %% ../../nbs/9_internals/3_continual/40_task_loop.ipynb #2736a519
 def _warn_of_unlearnt(learner: Learner, scenario: Scenario, accuracy: list[list[float]]) -> None:
@@ -201,7 +223,8 @@ def learn_tasks(
     config = {**(config or {}), **_describe(learner, scenario, seed)}
     watched = nullcontext() if callback is None else _watched(learner, callback)
     with _exclusive(folder) if folder else nullcontext(), watched:
-        history = _resume(learner, config, folder, len(scenario.train)) if folder else []
+        run = _resume(learner, config, folder, len(scenario.train)) if folder else {}
+        config, history = run.get("config", config), run.get("history", [])
         done, total = len(history), len(scenario.train)
         bar = progress_bar(scenario.train[done:], progress, desc=name, total=total, initial=done, unit="task")
         for task in bar:
@@ -209,7 +232,7 @@ def learn_tasks(
                 learner.learn(task.to(device))
                 history.append(evaluate(learner, scenario, len(history) + 1))
             if folder:
-                _save(learner, config, history, folder)
+                _save(learner, run, folder)
             learner._tell({"task": len(history), **history[-1]})
             bar.set_postfix_str(f"accuracy so far {fmean(history[-1]['accuracy']):.1%}", refresh=False)
 

@@ -18,7 +18,6 @@ from clair_nb.experiments._tables import (
     NAMES,
     Results,
     mean_of,
-    name_of,
     row_label,
     select,
     variance_curve,
@@ -34,7 +33,7 @@ def variance_figure(results: Results, family: str) -> Figure:
         if runs := select(results, family, method):
             curves = np.array([variance_curve(run) for run in runs])
             label, face = (
-                name_of(method) + " (sampled)" * (style == "s--"),
+                NAMES[method] + " (sampled)" * (style == "s--"),
                 "none" if method in FULL else colour,
             )
             ax.plot(range(1, 6), curves.mean(0), style, c=colour, mfc=face, ms=5, label=label)

@@ -62,7 +62,9 @@ def _accuracy_claims(results: Results, family: str) -> Iterator[tuple[str, list[
     fall = {m: [a[0] - a[-1] for a in seeds] for m, seeds in pairs.items()}
     pla, ada, mas = CLAIR
     rivals = [method for method in ("ewc", "bbb", "vcl") if method in published()[family]]
-    quoted = [method for method in NAMES if published_average(method, family).endswith("q")]
+    quoted = [
+        method for method in NAMES if published_average(method, family).endswith("q") and method != "rcl-cpb"
+    ]
 
     def named(methods: Sequence[str]) -> str:
         return f"{', '.join(NAMES[method] for method in methods[:-1])} and {NAMES[methods[-1]]}"

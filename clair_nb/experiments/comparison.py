@@ -20,15 +20,16 @@ from ..continual.learners import Learner
 from ..continual.scenarios import BENCHMARKS, Problem, Scenario
 from ..continual.watching import TensorBoard
 from ..core._checks import COUNT, require
+from ..core._imports import place_of
 from ..core._lazy_rows import LazyRows, all_seeded
-from ..core._user_code import fingerprint, place_of
+from ..core._user_code import fingerprint
 from ..core.devices import pick_device
 from ..core.extras import require as require_extra
 from ._comparison_report import Comparison, Row, write_comparison
 from ._runs import device_folder, run_all, run_key, train_or_diverge
-from ._tables import name_of
-from .methods import _callable, _lookup, _name, _open, make_learner
-from .tuning import _best, _equal_trials
+from .folders import _open
+from .methods import _callable, _lookup, _name, _record, make_learner
+from .tuning import _trials, _winner
 
 # %% ../../nbs/9_internals/6_experiments/78_compare.ipynb #afabdc01
 @dataclass
@@ -60,7 +61,7 @@ def _entries(methods: Any, family: str) -> list[_Entry]:
     for label, method in methods.items() if isinstance(methods, Mapping) else ((None, m) for m in methods):
         kind = _lookup(type(method) if isinstance(method, Learner) else method)
         fixed = _own_settings(method) if isinstance(method, Learner) else {}
-        entries.append(_Entry(str(label or name_of(_name(kind))), kind, family, fixed))
+        entries.append(_Entry(str(label or _record(_name(kind)).title), kind, family, fixed))
     labels = [entry.label for entry in entries]
     if not labels:
         raise ValueError("Give at least one method to compare.")
@@ -159,7 +160,9 @@ def compare(
     offered = {"epochs": epochs, "network": network}
     shared = {k: v for k, v in offered.items() if v is not None and any(entry.has(k) for entry in entries)}
     _share(shared | dict(settings or {}), entries)
-    trials: dict[str, Any] = {e.label: _equal_trials(e.learner(), e.fixed) if tune else [{}] for e in entries}
+    trials: dict[str, Any] = {
+        e.label: [{}, *_trials(e.learner(), e.fixed)] if tune else [{}] for e in entries
+    }
     learners = {e.label: [e.learner(trial) for trial in trials[e.label]] for e in entries}
     if len({each[0].settings().get("epochs") for each in learners.values()} - {None}) > 1:
         warnings.warn("The methods train for different numbers of epochs. See settings.md.", stacklevel=2)
@@ -184,7 +187,9 @@ def compare(
 
     plan = [(entry, trial, 0) for entry in entries for trial in trials[entry.label]]
     tried = results(whole.for_validation(), plan, "tuning") if tune else [[] for _ in entries]
-    chosen = [_winner(trials[e.label], each) for e, each in zip(entries, tried, strict=True)]
+    chosen = [
+        _winner(trials[e.label], each, "final_accuracy") for e, each in zip(entries, tried, strict=True)
+    ]
     plan = [(e, trial, seed) for seed in range(seeds) for e, trial in zip(entries, chosen, strict=True)]
     rows = [
         Row(entry.label, entry.learner(trial), runs, each, trial)
@@ -192,10 +197,3 @@ def compare(
     ]
     name = "The given tasks" if isinstance(benchmark, Scenario) else Path(benchmark).resolve().name
     return write_comparison(rows, name, whole, order_seed, augment is not None, folder)
-
-
-def _winner(trials: list[dict[str, Any]], results: list[dict[str, Any]]) -> dict[str, Any]:
-    "The untuned settings stand if there was no tuning, or if every trial diverged."
-    if not any(result["metrics"] for result in results):
-        return {}
-    return trials[results.index(_best(results, lambda result: result["metrics"]["final_accuracy"]))]

@@ -9,6 +9,7 @@ __all__ = ['from_folder']
 import os
 import warnings
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..classifier.image_files import list_images, read_image
-from ..continual.scenarios import Scenario, split_classes
+from ..continual.scenarios import BENCHMARKS, Scenario, load_benchmark, split_classes
 from ..core._checks import COUNT, number, require
 
 # %% ../../nbs/9_internals/6_experiments/06_folders.ipynb #a35bdad1
@@ -114,3 +115,38 @@ def from_folder(
     lazy = len(train + test) * int(np.prod(shape)) > _MOST_BYTES if lazy is None else lazy
     sets = _Files(_mixed(train), shape), _Files(test, shape)
     return split_classes(*sets, tasks, scenario, order_seed, lazy=lazy, progress=progress)
+
+# %% ../../nbs/9_internals/6_experiments/06_folders.ipynb #b66d54f6
+_benchmark = lru_cache(1)(load_benchmark)  # a sweep asks for the same one many times over
+
+
+def _open(
+    benchmark: str | Path | Scenario,
+    scenario: str | None,
+    limit: int | None,
+    data_dir: str | Path | None,
+    tasks: int | None,
+    order_seed: int | None,
+    image_size: int | None,
+    lazy: bool | None,
+    progress: bool,
+) -> Scenario:
+    "The tasks that a name, a folder or a scenario stands for."
+    if isinstance(benchmark, Scenario):
+        if scenario not in (None, benchmark.problem.scenario) or {tasks, order_seed, image_size, lazy} != {
+            None
+        }:
+            raise ValueError(
+                "A Scenario is used as it is: choose its tasks and their inputs when you make it."
+            )
+        return benchmark.limited(limit)
+    if benchmark in BENCHMARKS:
+        if image_size is not None or lazy:
+            raise ValueError(f"An image size and lazy reading are for folders, not for {benchmark}.")
+        return load_benchmark(str(benchmark), scenario or "domain", limit, False, data_dir, tasks, order_seed)
+    if not (isinstance(benchmark, str | Path) and Path(benchmark).expanduser().is_dir()):
+        raise ValueError(
+            f"Unknown benchmark {benchmark!r:.80}. Give a folder, or one of {', '.join(BENCHMARKS)}."
+        )
+    whole = from_folder(benchmark, scenario or "class", tasks, order_seed, image_size, lazy, progress)
+    return whole.limited(limit)

@@ -7,14 +7,11 @@ __all__ = ['METHODS', 'make_learner', 'run_benchmark']
 
 # %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #b8b3f450
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
-from functools import lru_cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import clair_nb
 from ..continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
@@ -25,19 +22,20 @@ from ..continual.lwf import LwF
 from ..continual.memory import GEM, FineTune, ICaRL, Joint, Replay
 from ..continual.quadratic import EWC, LaplacePropagation, RWalk
 from ..continual.rcl_cpb import RCLCPB
-from ..continual.scenarios import BENCHMARKS, Scenario, load_benchmark
+from ..continual.scenarios import BENCHMARKS
 from ..continual.si import SI
 from ..continual.task_loop import learn_tasks
 from ..continual.variational import BBB, VCL
 from ..continual.watching import TensorBoard
-from ..core._checks import NOT_NEGATIVE, Limit, require
-from ..core._user_code import fingerprint, import_object
+from ..core._checks import check_given
+from ..core._imports import import_object
+from ..core._user_code import fingerprint
 from ..core.devices import pick_device
 from ..core.storage import read_json
 from ..duality.exact import Exact
 from ..duality.exact_wide import ExactWide
 from ..duality.ivon_learner import IVONLearner
-from .folders import from_folder
+from .folders import _open
 
 # %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #6578e714
 @dataclass(kw_only=True)
@@ -51,32 +49,70 @@ class _RCLCPBWithReplay(Replay, RCLCPB):
 
     memory: int | None = 200
 
-# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #fef2d0bf
-METHODS: dict[str, type[Learner]] = {
-    "placlair": PlaCLAIR,
-    "adaclair": AdaCLAIR,
-    "masclair": MasCLAIR,
-    "finetune": FineTune,
-    "joint": Joint,
-    "ewc": EWC,
-    "bbb": BBB,
-    "vcl": VCL,
-    "laplace-propagation": LaplacePropagation,
-    "rwalk": RWalk,
-    "gem": GEM,
-    "icarl": ICaRL,
-    "replay": Replay,
-    "adaclair-replay": _AdaCLAIRWithReplay,
-    "exact": Exact,
-    "exact-wide": ExactWide,
-    "ivon": IVONLearner,
-    "si": SI,
-    "lwf": LwF,
-    "derpp": DERpp,
-    "rcl-cpb": RCLCPB,
-    "rcl-cpb-replay": _RCLCPBWithReplay,
-    "l2p": L2P,
+# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #9851dc81
+class _Record(NamedTuple):
+    title: str
+    of: type[Learner] | str  # its class, or the name of the method that it varies
+    seeds: tuple[int, ...] = (1, 1)  # on split MNIST, on permuted, with a head a task, class-incrementally
+    changes: Mapping[str, Any] = {}
+    filed_as: str = ""
+
+
+_FULL, _CURVATURE = {"covariance": "full"}, {"variances": "curvature"}
+_ALONE = {"adaptive": False, "kappa": "once", "adaptive_weight": 1.0}
+_SMALL_L2P = {"epochs": 1, "image_size": 56, "length": 2, "selected": 2, "quick_start": True}
+_RECORDS = {
+    "placlair": _Record("PlaCLAIR", PlaCLAIR, (3, 3, 1)),
+    "placlair-full": _Record("PlaCLAIR, full covariance", "placlair", (1, 1), _FULL),
+    "placlair-curvature": _Record("PlaCLAIR, curvature (ours)", "placlair", (1,), _CURVATURE),
+    "adaclair": _Record("AdaCLAIR", AdaCLAIR, (3, 3, 1, 1)),
+    "adaclair-full": _Record("AdaCLAIR, full covariance", "adaclair", (1, 1), _FULL),
+    "adaclair-curvature": _Record("AdaCLAIR, curvature (ours)", "adaclair", (1, 1), _CURVATURE),
+    "masclair": _Record("MasCLAIR", MasCLAIR, (3, 3, 1)),
+    "masclair-full": _Record("MasCLAIR, full covariance", "masclair", (1, 1), _FULL),
+    "masclair-curvature": _Record("MasCLAIR, curvature (ours)", "masclair", (), _CURVATURE),
+    "mask-alone": _Record("mask alone (ours)", "masclair", (3, 3, 1), _ALONE, "masclair"),
+    "mask-alone-full": _Record(
+        "mask alone, full covariance (ours)", "masclair", (1, 1), _ALONE | _FULL, "masclair-full"
+    ),
+    "mask-alone-curvature": _Record(
+        "mask alone, curvature (ours)", "masclair", (1,), _ALONE | _CURVATURE, "masclair-curvature"
+    ),
+    "masclair-unmasked": _Record("", "masclair", (3,), _ALONE | {"percentile": 0.0}),
+    "placlair-masked": _Record("", "masclair", (3,), _ALONE | {"kl_weight": 100.0}),  # PlaCLAIR's weight
+    "ewc": _Record("EWC", EWC, (3, 3, 0, 1)),
+    "bbb": _Record("BBB", BBB, (3, 3, 1)),
+    "vcl": _Record("VCL", VCL, (3, 3)),
+    "finetune": _Record("fine-tuning", FineTune, (3, 3, 1, 1)),
+    "laplace-propagation": _Record("LP", LaplacePropagation),
+    "rwalk": _Record("RWalk", RWalk),
+    "ivon": _Record("IVON", IVONLearner),
+    "exact": _Record("exact", Exact, (3, 3, 0, 3)),
+    "exact-wide": _Record("exact-wide", ExactWide, ()),
+    "icarl": _Record("iCaRL", ICaRL, (1, 1, 0, 1)),
+    "gem": _Record("GEM", GEM, (1, 1, 0, 1)),
+    "replay": _Record("replay", Replay, (1, 1, 0, 1)),
+    "adaclair-replay": _Record("AdaCLAIR + replay", _AdaCLAIRWithReplay, (1,)),
+    "joint": _Record("joint training", Joint, (1, 1, 0, 1)),
+    "rcl-cpb": _Record("RCL-CPB (reconstruction)", RCLCPB),
+    "rcl-cpb-replay": _Record("RCL-CPB (reconstruction) + replay", _RCLCPBWithReplay, (1,)),
+    "si": _Record("SI", SI, (1, 1, 1, 1)),
+    "lwf": _Record("LwF", LwF, (1, 1, 1, 1)),
+    "derpp": _Record("DER++", DERpp),
+    "l2p": _Record("L2P", L2P, (1, 1), _SMALL_L2P),
+    "l2p-head-only": _Record("L2P's head alone", "l2p", (1, 1), _SMALL_L2P | {"selected": 0}),
 }
+METHODS: dict[str, type[Learner]] = {name: r.of for name, r in _RECORDS.items() if not isinstance(r.of, str)}
+
+
+def _record(name: str) -> _Record:
+    "A method that a program added to `METHODS` gets a plain one."
+    return _RECORDS.get(name, _Record(name, name))
+
+
+def _base(name: str) -> str:
+    "The method behind a row."
+    return of if isinstance(of := _record(name).of, str) else name
 
 # %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #668f17bf
 _TUNED = Path(clair_nb.__file__).with_name("tuned.json")
@@ -87,10 +123,9 @@ _TUNED_WITH_CURVATURE: dict[str, Any] = {
     },
     "permuted": {
         "adaclair": {"adaptive_weight": 0.03, "curvature_weight": 100.0},
-        "masclair": {"layers": "kernels", "percentile": 90.0},
+        "masclair": {"layers": "kernels", "percentile": 90.0, "adaptive_weight": 0.03},
     },
 }
-_benchmark = lru_cache(1)(load_benchmark)  # a sweep asks for the same one many times over
 
 
 def _lookup(method: Any) -> type[Learner]:
@@ -118,61 +153,6 @@ def _callable(given: Any) -> Any:
         raise ValueError(f"{given} must be a function or a module, not of type {type(found).__name__}.")
     return found
 
-
-def _open(
-    benchmark: str | Path | Scenario,
-    scenario: str | None,
-    limit: int | None,
-    data_dir: str | Path | None,
-    tasks: int | None,
-    order_seed: int | None,
-    image_size: int | None,
-    lazy: bool | None,
-    progress: bool,
-) -> Scenario:
-    "The tasks that a name, a folder or a scenario stands for."
-    if isinstance(benchmark, Scenario):
-        if scenario not in (None, benchmark.problem.scenario) or {tasks, order_seed, image_size, lazy} != {
-            None
-        }:
-            raise ValueError(
-                "A Scenario is used as it is: choose its tasks and their inputs when you make it."
-            )
-        return benchmark.limited(limit)
-    if benchmark in BENCHMARKS:
-        if image_size is not None or lazy:
-            raise ValueError(f"An image size and lazy reading are for folders, not for {benchmark}.")
-        return load_benchmark(str(benchmark), scenario or "domain", limit, False, data_dir, tasks, order_seed)
-    if not (isinstance(benchmark, str | Path) and Path(benchmark).expanduser().is_dir()):
-        raise ValueError(
-            f"Unknown benchmark {benchmark!r:.80}. Give a folder, or one of {', '.join(BENCHMARKS)}."
-        )
-    whole = from_folder(benchmark, scenario or "class", tasks, order_seed, image_size, lazy, progress)
-    return whole.limited(limit)
-
-
-def _of_type(*kinds: type) -> Limit:
-    allowed = kinds + (int,) * (float in kinds)
-    return Limit(
-        "of type " + " or ".join(kind.__name__.replace("NoneType", "None") for kind in kinds),
-        lambda value: isinstance(value, allowed) and (bool in kinds or not isinstance(value, bool)),
-    )
-
-
-def _check_settings(method: Any, settings: Mapping[str, Any]) -> None:
-    "Hold each setting to what its field's type and default imply: a user's method may declare no limits."
-    known = {field.name: field for field in fields(_lookup(method))}
-    for name, value in settings.items():
-        if name not in known:
-            raise ValueError(f"{_name(_lookup(method))} has no setting {name!r}. It has: {', '.join(known)}.")
-        kind, default = known[name].type, known[name].default
-        if isinstance(kind, type | UnionType):
-            require(_of_type(*(get_args(kind) or (kind,))), **{name: value})
-        if isinstance(value, int | float):
-            require(Limit("finite", math.isfinite), **{name: value})
-            if isinstance(default, int | float) and default > 0:
-                require(NOT_NEGATIVE, **{name: value})
-
 # %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #3170591d
 def make_learner(
     method: str | type[Learner],  # a name in any letter case, an import path or a class
@@ -180,8 +160,8 @@ def make_learner(
     **settings: Any,
 ) -> Learner:
     "The learner called `method`, set up for `benchmark`."
-    _check_settings(method, settings)
     kind, family = _lookup(method), benchmark.partition("-")[0]
+    check_given(kind, _name(kind), settings)
     winners = read_json(_TUNED, 1)
     if hasattr(kind, "variances") and vars(kind(**settings))["variances"] == "curvature":
         winners = {} if settings.get("network") is not None else _TUNED_WITH_CURVATURE
@@ -223,7 +203,6 @@ def run_benchmark(
     if network is not None:
         settings["network"] = _callable(network)
         code.append(settings["network"])
-    _check_settings(method, settings)
     if (
         epochs is not None
         and hasattr(_lookup(method), "epochs")

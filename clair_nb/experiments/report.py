@@ -13,8 +13,8 @@ from ..core.plots import COLOURS, markdown_table, save_figure
 from ..core.storage import atomic_write
 from ._figures import headline_figure, matrix_figure, variance_figure
 from clair_nb.experiments._tables import (
+    CLAIR,
     FULL,
-    NAMES,
     Results,
     Table,
     average_table,
@@ -29,6 +29,18 @@ from ._verdicts import full_covariance_verdicts, verdict_table
 
 # %% ../../nbs/9_internals/6_experiments/66_report.ipynb #40787bdc
 _LATEX = str.maketrans({"%": r"\%", "&": r"\&", "_": r"\_", "±": r"$\pm$", "†": r"$\dagger$", "÷": r"$\div$"})
+_NEEDED: tuple[str, ...] = (
+    *CLAIR,
+    "ewc",
+    "bbb",
+    "vcl",
+    "finetune",
+    "laplace-propagation",
+    "rwalk",
+    "icarl",
+    "gem",
+)
+_NEEDED += ("exact", "joint", "adaclair-replay")
 _QUICK = "QUICK RUN on a small budget, not the paper's protocol"
 
 
@@ -74,7 +86,7 @@ def _write_table(stem: Path, table: Table, caption: str) -> None:
 # %% ../../nbs/9_internals/6_experiments/66_report.ipynb #fa74ab94
 def write_report(results: Results, folder: str | Path) -> None:
     "Write the tables and figures for the `results` of `run_protocol` into `folder`."
-    if missing := [method for method in NAMES if not select(results, "split", method)]:
+    if missing := [method for method in _NEEDED if not select(results, "split", method)]:
         raise ValueError(f"The report needs every method, but there are no results for {', '.join(missing)}.")
     quick = any(result["config"]["limit"] for result in results)
     hardware = ", ".join(sorted({"{hardware} ({device})".format(**r["environment"]) for r in results}))

@@ -25,38 +25,24 @@ from ..core.data import load_images
 from ..core.devices import seeded
 from ..core.sweeps import pending_runs
 from ._runs import device_folder, run_all, run_key, train
-from .methods import METHODS, _benchmark, _lookup, make_learner
+from .folders import _benchmark
+from .methods import _RECORDS, METHODS, _base, _lookup, _record, make_learner
 from ..propagation._full_covariance import full_moments
 from ..propagation.layers import gaussian_layers, sampling
 from ..propagation.moments import softmax_moments
 
-# %% ../../nbs/9_internals/6_experiments/42_reproduce.ipynb #1cf6b0bc
+# %% ../../nbs/9_internals/6_experiments/42_reproduce.ipynb #54d8450d
 _PAPER = ("placlair", "adaclair", "masclair", "ewc", "bbb", "vcl")
-_THREE_SEEDS = (*_PAPER, "finetune", "exact", "masclair-unmasked", "placlair-masked")
-_SPLIT_ONLY: tuple[str, ...] = ("adaclair-replay", "masclair-unmasked", "placlair-masked")
-_SPLIT_ONLY += ("placlair-curvature", "masclair-curvature", "rcl-cpb-replay")
-_SCENARIOS = {
-    "task": ("placlair", "adaclair", "masclair", "bbb", "finetune", "si", "lwf"),
-    "class": ("adaclair", "finetune", "ewc", "si", "lwf", "gem", "icarl", "replay", "joint", "exact"),
-}
+_COLUMNS = [
+    ("split-mnist", "domain"),
+    ("permuted-mnist", "domain"),
+    ("split-mnist", "task"),
+    ("split-mnist", "class"),
+]
 _ON_REQUEST = ("l2p", "l2p-head-only")  # they download a model, and have a budget of their own
 _SUBSET = {"train": 320, "test": 100}  # their examples of each task
-_SMALL_L2P = {"epochs": 1, "image_size": 56, "length": 2, "selected": 2, "quick_start": True}
-_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    **{f"{name}-full": (name, {"covariance": "full"}) for name in _PAPER[:3]},
-    **{f"{name}-curvature": (name, {"variances": "curvature"}) for name in _PAPER[:3]},
-    "masclair-unmasked": ("masclair", {"percentile": 0.0}),
-    "placlair-masked": ("masclair", {"kl_weight": 100.0}),  # PlaCLAIR's, as tuned on split MNIST
-    "l2p": ("l2p", _SMALL_L2P),
-    "l2p-head-only": ("l2p", _SMALL_L2P | {"selected": 0}),
-}
-_ROWS = tuple(name for name in METHODS | _VARIANTS if name != "exact-wide")
+_ROWS = tuple(name for name, record in _RECORDS.items() if record.seeds)
 _QUICK = {"epochs": 1, "samples": 5, "fisher_examples": 64, "memory": 100, "kernels": 8, "batch_size": 32}
-
-
-def _variant(name: str) -> tuple[str, dict[str, Any]]:
-    "The method behind a row, and the settings that the row changes."
-    return _VARIANTS.get(name, (name, {}))
 
 
 def _config(
@@ -68,38 +54,32 @@ def _config(
     **settings: Any,
 ) -> dict[str, Any]:
     "Everything that decides a run's result, which is also its key in the cache."
-    base, changes = _variant(method)
-    learner = make_learner(base, benchmark, **changes | settings)
-    return run_key(learner, benchmark=benchmark, method=method, scenario=scenario, seed=seed, limit=limit)
+    record = _record(method)
+    learner = make_learner(_base(method), benchmark, **{**record.changes, **settings})
+    run = {"benchmark": benchmark, "scenario": scenario, "seed": seed, "limit": limit}
+    return run_key(learner, method=record.filed_as or method, **run)
 
 
-def _protocol(methods: Sequence[str], seeds: int, quick: bool) -> list[dict[str, Any]]:
-    configs = []
-    for family, scenario in (
-        ("split", "domain"),
-        ("split", "task"),
-        ("split", "class"),
-        ("permuted", "domain"),
-    ):
-        for method in methods:
-            if method not in _SCENARIOS.get(scenario, methods) or (
-                family != "split" and method in _SPLIT_ONLY
-            ):
-                continue
-            if method in _ON_REQUEST:
-                configs.append(_config(f"{family}-mnist", method, scenario) | {"subset": _SUBSET})
-                continue
-            base = _variant(method)[0]
-            main, kind = method in _THREE_SEEDS, METHODS[base]
-            repeated = main and (scenario == "domain" or base == "exact")
-            budget = {k: v for k, v in _QUICK.items() if quick and getattr(kind, k, None) is not None}
-            for seed in range(seeds if repeated else 1):
-                configs.append(
-                    _config(f"{family}-mnist", method, scenario, seed, 3000 if quick else None, **budget)
-                )
-    return sorted(
-        configs, key=lambda c: (c["scenario"] != "domain", c["method"].removesuffix("-full") not in _PAPER)
-    )
+def _protocol(methods: Sequence[str], seeds: int, quick: bool) -> list[tuple[str, dict[str, Any]]]:
+    "Each run's row and key."
+    runs = []
+    for method in methods:
+        kind = METHODS[_base(method)]
+        budget = {k: v for k, v in _QUICK.items() if quick and getattr(kind, k, None) is not None}
+        for (benchmark, scenario), count in zip(_COLUMNS, _record(method).seeds or (1, 1), strict=False):
+            for seed in range(seeds if count > 1 else count):
+                if method in _ON_REQUEST:
+                    key = _config(benchmark, method, scenario) | {"subset": _SUBSET}
+                else:
+                    key = _config(benchmark, method, scenario, seed, 3000 if quick else None, **budget)
+                runs.append((method, key))
+
+    def turn(run: tuple[str, dict[str, Any]]) -> tuple[Any, ...]:
+        method, key = run
+        column = _COLUMNS.index((key["benchmark"], key["scenario"]))
+        return column > 1, method.removesuffix("-full") not in _PAPER, column
+
+    return sorted(runs, key=turn)
 
 # %% ../../nbs/9_internals/6_experiments/42_reproduce.ipynb #11316325
 @torch.no_grad()
@@ -122,7 +102,7 @@ def _run(config: dict[str, Any], device: str = "auto", data_dir: str | Path | No
     for part, n in config.get("subset", {}).items():
         tasks: Any = {part: [replace(t, x=t.x[:n], y=t.y[:n]) for t in getattr(scenario, part)]}
         scenario = replace(scenario, **tasks)
-    learner = METHODS[_variant(config["method"])[0]](**config["settings"])
+    learner = METHODS[_base(config["method"])](**config["settings"])
     result = train(learner, scenario, config, device)
     if isinstance(learner, L2P):
         return result | {
@@ -153,14 +133,15 @@ def run_protocol(
 ) -> list[dict[str, Any]]:
     "The results of the paper's protocol, training only those that `folder` lacks."
     require(COUNT, seeds=seeds)
-    names = [name.lower() for name in methods or _ROWS if _lookup(_variant(name.lower())[0])]
+    names = [name.lower() for name in methods or _ROWS if _lookup(_base(name.lower()))]
 
     def download() -> None:
         for name in ("mnist", "fashion-mnist"):
             load_images(name, data_dir)
 
-    configs, runs = _protocol(names, seeds, quick), device_folder(folder, device) / "runs"
+    plan, kept = _protocol(names, seeds, quick), device_folder(folder, device) / "runs"
     if not methods:
-        configs = [c for c in configs if c["method"] not in _ON_REQUEST or not pending_runs(runs, [c], 1)]
-    run = partial(_run, device=device, data_dir=data_dir)
-    return run_all(run, configs, runs, jobs, ray_address, device, progress, download)
+        plan = [(row, key) for row, key in plan if row not in _ON_REQUEST or not pending_runs(kept, [key], 1)]
+    run, keys = partial(_run, device=device, data_dir=data_dir), [key for _, key in plan]
+    results = run_all(run, keys, kept, jobs, ray_address, device, progress, download)
+    return [r | {"config": r["config"] | {"method": row}} for r, (row, _) in zip(results, plan, strict=True)]

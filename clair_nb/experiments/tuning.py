@@ -6,7 +6,7 @@
 __all__ = ['tune']
 
 # %% ../../nbs/7_experiments/30_tuning.ipynb #38bc8491
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,42 @@ from typing import Any
 from ..continual.learners import Learner
 from ..core.data import load_images
 from ._runs import run_all, run_key, train_or_diverge
-from .methods import METHODS, _benchmark, _lookup
+from .folders import _benchmark
+from .methods import METHODS, _lookup
+
+# %% ../../nbs/7_experiments/30_tuning.ipynb #3b383035
+_Trial = dict[str, Any]
+_BUDGET, _FACTORS = 6, (3, 0.3, 10, 0.1, 30, 0.03)
+
+
+def _trials(learner: Learner, fixed: Collection[str] = ()) -> list[_Trial]:
+    if len(set(map(len, learner.tunable.values()))) > 1:
+        raise ValueError(f"Each setting in {type(learner).__name__}.tunable needs one value for each trial.")
+    listed: list[_Trial] = []
+    for values in zip(*learner.tunable.values(), strict=True):
+        free = {name: value for name, value in zip(learner.tunable, values, strict=True) if name not in fixed}
+        listed += [free] * bool(free and free not in listed)
+    if len(listed) > _BUDGET:
+        listed = [listed[round(i * (len(listed) - 1) / (_BUDGET - 1))] for i in range(_BUDGET)]
+    for name in ("lr", "ridge"):
+        if name in learner.settings() and name not in fixed:
+            listed += [{name: float(f"{getattr(learner, name) * factor:.3g}")} for factor in _FACTORS]
+    return listed[:_BUDGET]
+
+
+def _winner(
+    trials: Sequence[_Trial], results: Sequence[Any], score: str, usual: Learner | None = None
+) -> _Trial:
+    "The best trial by `score`, or no settings if all diverged. One that is `usual` starts 0.3 points ahead."
+    scored = [
+        (result["metrics"][score] + 0.003 * bool(usual and trial.items() <= vars(usual).items()), trial)
+        for trial, result in zip(trials, results, strict=False)
+        if result["metrics"]
+    ]
+    return max(scored, key=lambda pair: pair[0], default=(0, {}))[1]
 
 # %% ../../nbs/7_experiments/30_tuning.ipynb #c3625cd9
 _TASKS = {"split": 5, "permuted": 2}
-
-
-def _trials(method: str | type[Learner]) -> list[dict[str, Any]]:
-    tunable = (kind := _lookup(method)).tunable
-    if len(set(map(len, tunable.values()))) > 1:
-        raise ValueError(f"Each setting in {kind.__name__}.tunable needs one value for each trial.")
-    return [dict(zip(tunable, values, strict=True)) for values in zip(*tunable.values(), strict=True)]
 
 
 def _trial(config: dict[str, Any], data_dir: str | Path | None) -> dict[str, Any]:
@@ -35,48 +60,18 @@ def _trial(config: dict[str, Any], data_dir: str | Path | None) -> dict[str, Any
     return {key: result[key] for key in ("environment", "accuracy", "diverged", "metrics") if key in result}
 
 
+def _trial_key(family: str, method: str, trial: _Trial) -> dict[str, Any]:
+    short = {k: v for k, v in {"epochs": 1, "samples": 4}.items() if hasattr(METHODS[method], k)}
+    run = {"benchmark": f"{family}-mnist", "method": method, "tasks": _TASKS[family], "trial": trial}
+    return run_key(METHODS[method](**short | trial), **run)
+
+
 def tune(
     methods: Sequence[str], folder: str | Path, jobs: int = 1, data_dir: str | Path | None = None
 ) -> dict[str, dict[str, list[dict[str, Any]]]]:
     "The six trials of each method, by kind of benchmark. Finished trials are read from `folder`."
-    methods = [name.lower() for name in methods if _lookup(name)]
-    configs = []
-    for family, tasks in _TASKS.items():
-        for method in methods:
-            short = {"epochs": 1} | ({"samples": 4} if hasattr(METHODS[method], "samples") else {})
-            for trial in _trials(method):
-                learner = METHODS[method](**short, **trial)
-                run = {"benchmark": f"{family}-mnist", "method": method, "tasks": tasks, "trial": trial}
-                configs.append(run_key(learner, **run))
+    trials = {name.lower(): _trials(_lookup(name)()) for name in methods}
+    keys = [_trial_key(family, name, trial) for family in _TASKS for name in trials for trial in trials[name]]
     download = partial(load_images, "mnist", data_dir)
-    results = iter(run_all(partial(_trial, data_dir=data_dir), configs, folder, jobs, prepare=download))
-    return {
-        family: {method: [next(results) for _ in _trials(method)] for method in methods} for family in _TASKS
-    }
-
-
-def _papers_score(trial: Mapping[str, Any]) -> float:
-    method, values = METHODS[trial["config"]["method"]], trial["config"]["trial"]
-    is_default = all(getattr(method, name) == value for name, value in values.items())
-    return trial["metrics"]["paper_average"] + 0.003 * is_default
-
-
-def _best(trials: Sequence[Mapping[str, Any]], score: Callable[[Any], float] = _papers_score) -> Any:
-    return max((trial for trial in trials if trial["metrics"]), key=score)
-
-# %% ../../nbs/7_experiments/30_tuning.ipynb #3b383035
-_BUDGET = 6
-_FACTORS = (3, 0.3, 10, 0.1, 30, 0.03)
-
-
-def _equal_trials(learner: Learner, fixed: Collection[str]) -> list[dict[str, Any]]:
-    listed: list[dict[str, Any]] = []
-    for trial in _trials(type(learner)):
-        free = {name: value for name, value in trial.items() if name not in fixed}
-        listed += [free] * bool(free and free not in listed)
-    if len(listed) > _BUDGET:
-        listed = [listed[round(i * (len(listed) - 1) / (_BUDGET - 1))] for i in range(_BUDGET)]
-    for name in ("lr", "ridge"):
-        if name in learner.settings() and name not in fixed:
-            listed += [{name: float(f"{getattr(learner, name) * factor:.3g}")} for factor in _FACTORS]
-    return [{}, *listed[:_BUDGET]]
+    results = iter(run_all(partial(_trial, data_dir=data_dir), keys, folder, jobs, prepare=download))
+    return {family: {name: [next(results) for _ in trials[name]] for name in trials} for family in _TASKS}

@@ -21,7 +21,8 @@ from clair_nb.continual.memory import FineTune, Replay
 from clair_nb.continual.quadratic import EWC
 from clair_nb.continual.scenarios import Task, from_tasks, load_benchmark
 from clair_nb.continual.task_loop import learn_tasks
-from clair_nb.experiments.methods import METHODS, _benchmark, run_benchmark
+from clair_nb.experiments.folders import _benchmark
+from clair_nb.experiments.methods import METHODS, run_benchmark
 from clair_nb.propagation import layers
 from clair_nb.propagation.mask import variance_mask
 

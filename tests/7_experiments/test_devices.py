@@ -63,7 +63,7 @@ def test_each_kind_of_device_trains_and_keeps_its_own_results(tmp_path, monkeypa
 
 
 def test_the_papers_own_rows_are_trained_first():
-    methods = [c["method"] for c in reproduce._protocol([*METHODS, *reproduce._VARIANTS], 1, False)]
+    methods = [row for row, _ in reproduce._protocol(reproduce._ROWS, 1, False)]
     assert {method.removesuffix("-full") for method in methods[:18]} == set(reproduce._PAPER)
 
 

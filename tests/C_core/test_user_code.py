@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from clair_nb.core._user_code import Portable, fingerprint, import_object
+from clair_nb.core._imports import import_object
+from clair_nb.core._user_code import Portable, fingerprint
 
 MAIN = """
 import functools, logging, threading

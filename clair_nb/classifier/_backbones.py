@@ -8,6 +8,7 @@ __all__ = ['is_module', 'canonical', 'digest_of', 'Backbone']
 # %% ../../nbs/9_internals/5_classifier/50_backbones.ipynb #585fd918
 import hashlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,8 @@ _DEFAULTS = {
     "sentences": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
 
 def is_module(choice: Any) -> bool:
     return "torch" in sys.modules and isinstance(choice, sys.modules["torch"].nn.Module)
@@ -32,12 +35,18 @@ def canonical(choice: Any) -> str:
     "The name under which a model file records the backbone `choice`."
     if is_module(choice):
         return "module"
+    if isinstance(choice, os.PathLike):
+        choice = os.path.join(os.curdir, choice)  # so that it is never taken for a name
     if choice is not None and not (isinstance(choice, str) and choice):
-        raise ValueError(f"backbone must be a name, None or a torch.nn.Module, not {choice!r}.")
+        raise ValueError(f"backbone must be a name, a folder, None or a torch.nn.Module, not {choice!r}.")
     name = (choice or "none").replace("hf-hub:timm/", "timm/")
     if name.lower() in ("auto", "none", "conv", "module"):
         return name.lower()
-    return name if "/" in name or ":" in name else f"timm/{name}"
+    if "/" in name or ":" in name:
+        return name
+    import timm
+
+    return f"timm/{name}" if timm.is_model(name.partition("@")[0]) else name
 
 
 def _networks() -> Any:
@@ -75,6 +84,8 @@ class Backbone:
     probe: Sequence[float] = ()  # of a named model
     sentences: bool = False
     pooled: bool = False  # the features are a transformer's pooled output
+    recipe: str = ""  # of a named model; empty if it has the features of formats 1 and 2
+    folder: str = ""  # where a model that was named by its folder lay
 
     @classmethod
     def create(cls, choice: Any, data: str) -> "Backbone":
@@ -90,8 +101,11 @@ class Backbone:
             self.network = _networks().Conv(_networks()._kernels())
             self.weights = _hash(self.network)
         elif name != "none":
-            network = _networks().download(name, self.sentences)
-            self.weights, self.pooled = _hash(network), getattr(network, "pooled", False)
+            place = name.removeprefix("local-dir:")
+            self.folder = os.path.abspath(place) if os.path.isdir(place) else ""
+            network = _networks().download(self._source(), self.sentences)
+            self.weights, self.recipe = _hash(network), network.recipe
+            self.pooled = getattr(network, "pooled", False)
             self.probe, self.network = _networks().probe(network), _networks().faster(network)
             if not _networks().agree(self.probe, _networks().probe(self.network)):
                 raise ValueError(
@@ -113,6 +127,24 @@ class Backbone:
                 else takes
             )
             raise ValueError(f"The backbone {self.name!r} takes {takes}, but the data is {data}.")
+
+    def check_reads(self, texts: Sequence[str], before: int, learning: bool = False) -> None:
+        "Refuse `texts`, which follow `before` others, if the tokeniser loses too many of them."
+        if not self.sentences:
+            return
+        unread, confused = _networks().unreadable(self.network, texts)
+        lost = np.flatnonzero(unread | confused if learning else unread)
+        if not len(lost):
+            return
+        what = (
+            f"The backbone {self.name!r} does not know the characters of {len(lost):,} of {len(texts):,} "
+            f"sentences, such as {texts[lost[0]][:40]!r}"
+        )
+        share = len(lost) / (len(texts) + min(before, 256))  # a short last batch proves nothing
+        if share > 0.1 if learning else share > 0.5 and self.recipe:
+            other = "one that reads them" if self.name == _MULTILINGUAL else repr(_MULTILINGUAL)
+            raise ValueError(f"{what}, and cannot tell them apart. Start a model whose backbone is {other}.")
+        warnings.warn(f"{what}. It goes by what is left of them.", stacklevel=4)
 
     def ready(self, device: str = "cpu", means: np.ndarray | None = None) -> None:
         "Fetch the network if need be, and make sure that it is the one that gave a lesson's class `means`."
@@ -137,9 +169,18 @@ class Backbone:
                 "Restore them, or learn everything again."
             )
 
+    def _source(self) -> str:
+        place = self.name.removeprefix("local-dir:")
+        if not self.folder:
+            return self.name
+        if not any(found := [path for path in (place, self.folder) if os.path.isdir(path)]):
+            raise OSError(f"The backbone's folder {place!r} is neither here nor at {self.folder}.")
+        return self.name.removesuffix(place) + found[0]
+
     def _fetch(self, means: np.ndarray | None) -> Any:
         networks = _networks()
-        network = networks.download(self.name, self.sentences)
+        network = networks.download(self._source(), self.sentences, older=not self.recipe)
+        self._require(getattr(network, "recipe", "") == self.recipe)
         if getattr(network, "pooled", False) and not self.pooled:
             warnings.warn(
                 f"This model learnt from the first token of {self.name} alone, which for some networks is "
@@ -161,6 +202,8 @@ class Backbone:
     def matches(self, other: "Backbone") -> bool:
         "Do the two give the same features, as far as their records show?"
         if (self.name, self.sentences, self.pooled) != (other.name, other.sentences, other.pooled):
+            return False
+        if self.recipe != other.recipe and {self.recipe, other.recipe} != {"", "256 tokens"}:
             return False
         if self.probe and other.probe:
             return _networks().agree(self.probe, other.probe)

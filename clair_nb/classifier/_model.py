@@ -243,6 +243,7 @@ def digest_batch(
     if backbone.name == "none" and table is not None:
         x, rows = table.encode(features := table.features()), list(table.row_bytes())
     else:
+        backbone.check_reads(inputs, before, learning=True)
         x = _through(backbone, inputs, table, model, rows)
         features = _numbered(x.shape[1])
     columns, named = ((), False) if table is None else (table.columns, table.named)
@@ -313,6 +314,7 @@ def scan(
             x = table.encode(model.discriminant(shrinkage).features)
             rows += () if hashes is None else table.row_bytes()
         else:
+            backbone.check_reads(inputs, before)
             x = _through(backbone, inputs, table, model, None if hashes is None else rows)
         labels = None if raw is None else as_labels(raw, model.labels, source.from_file)
         if hashes is not None and labels is not None:
@@ -332,6 +334,11 @@ def check_compatible(ours: Model, theirs: Model) -> None:
             if not backbone.probe:  # a file of format 1 gains one when its network is recognised
                 backbone.network = None
                 model.ready(backbone)
+    if not a.matches(b) and bool(a.recipe) != bool(b.recipe):
+        raise ValueError(
+            "The models have different backbones: one was begun before release 0.3, and keeps its own "
+            "features. Learn the other's data into a copy of that model, and merge those."
+        )
     if not a.matches(b) or a.name != "none" and ours.width != theirs.width:
         raise ValueError(f"The models have different backbones: the weights or outputs of {a.name!r} differ.")
     if ours.schema and theirs.schema:

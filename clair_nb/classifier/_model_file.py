@@ -23,8 +23,8 @@ from .class_statistics import ClassStatistics, Feature, _check_size, _numbered
 from ..core.storage import read_tensors, write_tensors
 
 # %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #ada7d070
-_FORMAT = 2
-_IDENTITY = ("name", "weights", "values", "probe", "sentences", "pooled")
+_FORMAT = 3
+_IDENTITY = ("name", "weights", "values", "probe", "sentences", "pooled", "recipe", "folder")
 _Arrays = dict[str, np.ndarray]
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _MAX_PIXELS = 80_000_000
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 _HEIC = (".heic", ".heif", ".hif")
+_HEIC_BRANDS = b"heic heix heim heis hevc hevx hevm hevs mif1 msf1".split()
 _SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", *_HEIC}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "HEIF")
 _ORIENTATION = 0x0112
@@ -53,7 +54,10 @@ def _register_heic() -> None:
 
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:
-    if _suffix(path) in _HEIC:
+    "A file is known by its first bytes, since phones and messengers put HEIC photos under any suffix."
+    with open(path, "rb") as file:
+        head = file.read(12)
+    if head[4:8] == b"ftyp" and head[8:] in _HEIC_BRANDS:
         _register_heic()
     Image.init()
     return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])

@@ -17,19 +17,15 @@ from torch import Tensor, nn
 from .learners import GradientLearner, _Trials
 from .scenarios import Task
 from ..core._checks import COUNT, NOT_NEGATIVE, Limits, number
-from ..core.extras import require
+from ..core.extras import load_image_model, loading
 
 # %% ../../nbs/3_sites/78_l2p.ipynb #8a701607
 def _pretrained(name: str) -> nn.Module:
-    transformers = require("transformers", extra="text")
-    try:
-        config = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        vit = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
-    except Exception as error:  # the hub's clients raise many types
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise OSError(f"Could not load the backbone {name!r}: {cause}.") from error
-    vit.pretrained_cfg = {"mean": config.image_mean, "std": config.image_std}  # where timm keeps them
-    return vit.float()
+    with loading(name, "images"):
+        vit, processor, _ = load_image_model(name)
+    if processor is not None:  # put them where timm does
+        vit.pretrained_cfg = {"mean": processor.image_mean, "std": processor.image_std}
+    return vit
 
 
 def _embedding(vit: Any) -> tuple[nn.Module, int]:
@@ -104,7 +100,7 @@ class _Prompted(nn.Module):
 class L2P(GradientLearner):
     "Learning to Prompt, on a frozen pretrained transformer."
 
-    backbone: str = "facebook/dinov2-small"  # a name on Hugging Face or a folder, unless `network` is given
+    backbone: str = "facebook/dinov2-small"  # a pretrained model's name or folder, unless `network` is given
     image_size: int = 224  # the side in pixels that the transformer sees
     pool: int = 10  # M, the number of prompts
     length: int = 5  # L, the tokens of each

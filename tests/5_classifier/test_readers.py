@@ -120,9 +120,13 @@ def test_no_odd_tag_stops_a_photo(tmp_path, suffix):
         assert read(rubbish).shape == (3, 6, 9)
 
 
-def test_heic_is_read_upright():
+@pytest.mark.parametrize("name", ["a.jpg", "a.heic"])
+def test_heic_is_read_upright_under_any_suffix(name, tmp_path, monkeypatch):
     pytest.importorskip("pi_heif")
-    image = read_image(HEIC)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)  # as in a fresh process
+    image_files._register_heic.cache_clear()
+    (tmp_path / name).write_bytes(HEIC.read_bytes())
+    image = read_image(tmp_path / name)
     assert image.shape == (3, 64, 32)
     assert (image[:, 8, 16].round().tolist(), image[:, 56, 16].round().tolist()) == ([1, 0, 0], [0, 0, 1])
 

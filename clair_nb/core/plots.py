@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
@@ -41,11 +42,24 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     return "\n".join("| " + " | ".join(line) + " |" for line in cells)
 
 # %% ../../nbs/9_internals/1_core/50_plots.ipynb #1f82159d
-def student_interval(values: Iterable[float]) -> tuple[float, float, float]:
+class _Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.mean:+{spec}} [{self.low:+{spec}}, {self.high:+{spec}}]"
+
+    def reads(self, below: str, unclear: str, above: str) -> str:
+        "The words for where the interval lies against zero."
+        return below if self.high < 0 else above if self.low > 0 else unclear
+
+
+def student_interval(values: Iterable[float]) -> _Interval:
     "The mean of two or more `values`, and the ends of its 95% Student-t interval."
     sample = [float(value) for value in values]
     mean, half = fmean(sample), stdtrit(len(sample) - 1, 0.975) * _deviation(sample) / math.sqrt(len(sample))
-    return mean, mean - half, mean + half
+    return _Interval(mean, mean - half, mean + half)
 
 
 def format_interval(values: Iterable[float], digits: int = 1) -> str:

@@ -210,7 +210,7 @@ def test_half_precision_and_unfit_priors_are_refused():
         optimizer.set_prior(Site(torch.ones(2), -torch.ones(2)))
 
 
-@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("unscale", ["never", "inside", "after"])
 def test_a_grad_scaler_changes_nothing_and_skips_an_overflow(unscale):
     plain, scaled = network().float(), network().float()
     x = torch.randn(6, 5)
@@ -220,8 +220,10 @@ def test_a_grad_scaler_changes_nothing_and_skips_an_overflow(unscale):
         torch.manual_seed(seed)
         with optimizer.sampled_params(train=True):
             scaler.scale(factor * scaled(x).square().mean()).backward()
-            if unscale:
+            if unscale == "inside":
                 scaler.unscale_(optimizer)
+        if unscale == "after":
+            scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
         if factor == 1:
@@ -231,20 +233,58 @@ def test_a_grad_scaler_changes_nothing_and_skips_an_overflow(unscale):
     assert_close(optimizer.posterior().precision, reference.posterior().precision)
 
 
-@pytest.mark.filterwarnings("error")
-def test_clipping_after_the_block_is_not_ignored_in_silence():
-    model = network()
-    optimizer = IVON(model.parameters(), lr=0.1, ess=50)
-    with optimizer.sampled_params(train=True):
-        loss(model).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    optimizer.zero_grad()
-    optimizer.step()
-    with optimizer.sampled_params(train=True):
-        loss(model).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    with pytest.warns(UserWarning, match="inside the block"):
+def test_clipping_after_the_block_is_clipping_inside_it():
+    def stepped(inside=lambda model: None, after=lambda model, optimizer: None):
+        model = network()
+        optimizer = IVON(model.parameters(), lr=0.1, ess=50, beta2=0.9)
+        with optimizer.sampled_params(train=True):
+            loss(model).backward()
+            inside(model)
+        after(model, optimizer)
         optimizer.step()
+        return torch.stack([flat(model), optimizer.posterior().precision])
+
+    def clip(model, optimizer=None):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    assert_close(stepped(after=clip), stepped(inside=clip), atol=0, rtol=0)
+    assert not torch.allclose(stepped(after=clip), stepped())
+    assert_close(stepped(after=lambda _, optimizer: optimizer.zero_grad(False)), stepped(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("change", ["clip", "unscale", "unscale inside"])
+def test_changing_only_the_last_of_several_gradients_is_refused(change):
+    model, scaler = network().float(), torch.amp.GradScaler("cpu", enabled=change != "clip")
+    optimizer, before = IVON(model.parameters(), lr=0.1, ess=50), flat(model)
+    for last in (False, True):
+        with optimizer.sampled_params(train=True):
+            scaler.scale(model(torch.ones(5)).sum()).backward()
+            if last and change == "unscale inside":
+                scaler.unscale_(optimizer)
+    if change == "clip":
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    elif change == "unscale":
+        scaler.unscale_(optimizer)
+    with pytest.raises(ValueError, match="several draws"):
+        scaler.step(optimizer)
+    assert torch.equal(flat(model), before)
+
+
+def test_a_refused_step_leaves_no_scale_behind():
+    steps = []
+    for spoilt in (False, True):
+        model, scaler = network().float(), torch.amp.GradScaler("cpu")
+        optimizer = IVON(model.parameters(), lr=0.1, ess=50)
+        scaler.scale(torch.ones(()))
+        if spoilt:
+            model(torch.ones(5)).sum().backward()
+            with pytest.raises(ValueError, match="Nothing to step on"):
+                scaler.step(optimizer)
+        with optimizer.sampled_params(train=True):
+            scaler.scale(model(torch.ones(5)).sum()).backward()
+        scaler.step(optimizer)
+        steps.append(flat(model))
+    assert_close(*steps)
 
 
 def test_another_optimisers_state_is_refused_before_it_does_harm():

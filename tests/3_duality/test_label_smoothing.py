@@ -47,6 +47,15 @@ def test_a_single_logit_gives_the_gradient_identity_of_logistic_regression():
     assert expected.abs().max() < 1e-12
 
 
+@pytest.mark.parametrize(("outputs", "ending"), [(3, nn.Softmax(1)), (1, nn.Sigmoid())])
+def test_a_model_that_returns_probabilities_gets_the_noise_of_its_logits(outputs, ending):
+    linear, x, found = nn.Linear(3, outputs), torch.randn(5, 3), []
+    for model in (linear, nn.Sequential(linear, ending)):
+        optimizer = IVON(model.parameters(), lr=0.1, ess=1, generator=torch.Generator().manual_seed(0))
+        found.append(label_noise(model, optimizer, x, draws=3))
+    assert_close(*found)
+
+
 def test_online_smoothing_ignores_evaluation_and_resumes_mid_epoch():
     loss, resumed = OnlineLabelSmoothing(2), OnlineLabelSmoothing(2)
     loss(torch.tensor([[0.6, 0.4]]).log(), torch.tensor([0]))

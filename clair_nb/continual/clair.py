@@ -7,27 +7,31 @@ __all__ = ['PlaCLAIR', 'AdaCLAIR', 'MasCLAIR']
 
 # %% ../../nbs/2_clair/80_clair.ipynb #6740470e
 import math
-import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .learners import GradientLearner, _Trials
 from .scenarios import Task
+from ..convert.linearisation import Linearised
+from ..core._batches import classes_last, logits_of, returned
 from ..core._checks import Count, NotNegative, Positive, one_of
+from ..propagation._conversion import weight_variances
 from ..propagation._curvature import gauss_newton_diagonal
 from ..propagation._fixed_point import add_curvature
-from ..propagation._following import gaussian_copy, learn_statistics
+from ..propagation._following import Followed, gaussian_copy, is_paper_network, learn_statistics
 from ..propagation._full_covariance import full_moments
 from ..propagation._fused import Fused, GaussianNLL, kl_gradient
 from ..propagation.adaptive_kl import posterior_as_prior
 from ..propagation.covariance import DenseMoments
 from ..propagation.elbo import categorical_nll, gaussian_nll, zero_mean_prior
+from ..propagation.factored import FactoredMoments
 from ..propagation.layers import GaussianLayer, Linear, ReLU, gaussian_layers, sampling
 from ..propagation.mask import frozen, variance_mask
 from ..propagation.moments import Moments, softmax_moments
@@ -39,13 +43,10 @@ _Source = Annotated[str, one_of("adam", "curvature")]
 _Likelihood = Annotated[str, one_of("gaussian", "categorical")]
 
 
-def _check_network(net: nn.Module, weight_decay: float) -> None:
+def _check_network(net: nn.Module) -> None:
     for name, layer in gaussian_layers(net).items():
         if layer.weight.requires_grad and not layer.weight.is_meta and layer.log_variance.isneginf().any():
             raise ValueError(f"The layer {name!r} has zero variance, so its KL is infinite. Give it some.")
-    if weight_decay:
-        advice = "To shrink the means, raise kl_weight or lower prior_variance instead."
-        warnings.warn(f"weight_decay also pulls every weight's variance towards 1. {advice}", stacklevel=1)
 
 
 def _new_units(net: nn.Module, head: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -73,6 +74,39 @@ def _setting(default: Any, **metadata: Any) -> Any:
 
 def _is_gaussian(net: object) -> bool:
     return isinstance(net, nn.Module) and any(isinstance(m, GaussianLayer) for m in net.modules())
+
+
+def _logit_moments(net: nn.Module, x: Tensor, full: bool) -> Moments:
+    "The moments of any network's logits, by one pass."
+    if isinstance(net, Followed):
+        logits: Any = net.logits(x, FactoredMoments if full else Moments)
+    else:
+        logits = full_moments(net, x) if full else returned(net, x)
+    if (mean := classes_last(logits.mean)).shape == logits.mean.shape:
+        return logits
+    return (
+        DenseMoments(mean, F.pad(logits.cov, (1, 0, 1, 0)))
+        if full
+        else Moments(mean, classes_last(logits.var))
+    )
+
+
+class _Competing(nn.Module):
+    "The log-probabilities among the outputs that `bias` leaves."
+
+    def __init__(self, net: nn.Module, bias: Tensor) -> None:
+        super().__init__()
+        self.net, self.bias = net, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (classes_last(logits_of(self.net, x)) + self.bias).log_softmax(1)
+
+
+def _correlated_variance(net: nn.Module, x: Tensor, bias: Tensor) -> Tensor | None:
+    "That of the winning probability. A layer of your own that takes only `Moments` leaves us without."
+    with suppress(*() if isinstance(net, Followed) else (AttributeError, TypeError)):
+        return Linearised(model := _Competing(net, bias), weight_variances(model)).predict(x).variance
+    return None
 
 
 def _curvature(learner: "_Variational", task: Task) -> dict[str, Tensor]:
@@ -115,16 +149,25 @@ class _Gaussian(GradientLearner):
 
     def settings(self: Any) -> dict[str, Any]:
         used = ("curvature_weight", "curvature_examples") if self.variances == "curvature" else ()
-        return super().settings() | {name: getattr(self, name) for name in used}
+        decay = {"decays": "means"} if self.weight_decay else {}  # not so in runs that 0.2 cached
+        return super().settings() | {name: getattr(self, name) for name in used} | decay
+
+    def optimizer(self, examples: int) -> Optimizer:
+        optimizer = super().optimizer(examples)
+        if self.weight_decay:  # which would pull each variance towards 1
+            spreads, group = (
+                {q.log_variance for q in gaussian_layers(self.net).values()},
+                optimizer.param_groups[0],
+            )
+            group["params"] = [p for p in self.trained if p not in spreads]
+            optimizer.add_param_group(
+                {"params": [p for p in self.trained if p in spreads], "weight_decay": 0}
+            )
+        return optimizer
 
     def _scores(self, x: Tensor) -> Tensor:
         with sampling(self.net):
             return super()._scores(x)
-
-    def _meet_squashed(self, function: str) -> None:
-        if function == "softmax":
-            raise ValueError("The network must end in logits: the learner applies the softmax itself.")
-        super()._meet_squashed(function)
 
     def _advice(self) -> str:
         return _too_wide(self.net) or super()._advice()
@@ -159,7 +202,7 @@ class _Variational(_Gaussian):
         return self.tasks > 0 or self.pretrained
 
     def fit(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> None:
-        _check_network(self.net, self.weight_decay)
+        _check_network(self.net)
         learn_statistics(self.net, not (self.freeze_statistics and self._has_past))
         if self.adaptive and self._has_past:  # Equation 5
             prior, kappa, weight = posterior_as_prior(self.net), self.kappa, self.adaptive_weight
@@ -187,12 +230,12 @@ class PlaCLAIR(_Variational):
     likelihood: _Likelihood = _setting("gaussian", curvature="categorical")  # Equation 3, or "categorical"
     floor: NotNegative = 1e-2
     covariance: Annotated[str, one_of("diagonal", "full")] = "diagonal"  # of the activations
+    correlations: bool = _setting(True, optional=True)  # keep them when any other network predicts
 
     tunable: ClassVar[_Trials] = {"kl_weight": (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)}
 
     def _logits(self, x: Tensor, bias: Tensor) -> Moments:
-        logits = full_moments(self.net, x) if self.covariance == "full" else self.net(x)
-        logits = getattr(logits, "logits", logits)  # as Hugging Face's models give them
+        logits: Any = _logit_moments(self.net, x, self.covariance == "full")
         mean = self._among(logits.mean, bias)
         return DenseMoments(mean, logits.cov) if self.covariance == "full" else Moments(mean, logits.var)
 
@@ -206,6 +249,9 @@ class PlaCLAIR(_Variational):
 
     def predict_batch(self, x: Tensor, bias: Tensor) -> Prediction:
         p = softmax_moments(self._logits(x, bias))
+        lossy = self.correlations and self.covariance == "diagonal" and not is_paper_network(self.net)
+        if lossy and (variance := _correlated_variance(self.net, x, bias)) is not None:
+            return Prediction(p.mean, variance)
         return Prediction(p.mean, p.var.gather(1, p.mean.argmax(1, keepdim=True))[:, 0])
 
 # %% ../../nbs/2_clair/80_clair.ipynb #aef8aac2

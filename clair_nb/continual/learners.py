@@ -6,33 +6,40 @@
 __all__ = ['Learner', 'GradientLearner']
 
 # %% ../../nbs/9_internals/3_continual/20_learners.ipynb #24d845e9
-import warnings
+import copy
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from .scenarios import Problem, Task
-from ..core._checks import POSITIVE, Limit, Limits, check_settings
+from ..core._batches import Inputs, class_logits, classes_last, logits_of, widen
+from ..core._checks import POSITIVE, Limit, Positive, check_settings
 from ..core._graphs import graphed
-from ..core._modes import evaluating, no_denormals
-from ..core._probes import head_of, holding, own_network, squashed_by, succeeds
+from ..core._lazy_rows import stacked
+from ..core._modes import evaluating, no_autocast, no_denormals, training
+from ..core._probes import head_of, holding, own_network, succeeds
 from ..core._progress import progress_bar
 from ..core._user_code import without_addresses
 from ..core.devices import seeded
+from ..propagation._following import Followed
 from ..propagation._fused import Fused
 from ..propagation.networks import deterministic_network
 from ..propagation.prediction import Prediction
 
 # %% ../../nbs/9_internals/3_continual/20_learners.ipynb #0f7a954f
 _Trials = Mapping[str, tuple[Any, ...]]
+_CLIP = Limit("a positive number, or infinite", lambda value: value > 0)
 
 
 def _as_json(name: str, value: Any) -> Any:
@@ -40,6 +47,65 @@ def _as_json(name: str, value: Any) -> Any:
         return value
     # A function's address differs in every process. What it builds is known by its weights.
     return without_addresses(repr(value)) if name == "network" else repr(value)
+
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #7989e96a
+def _flatten(value: Any, path: str, tensors: dict[str, Tensor], net: set[int]) -> list[Any]:
+    "The layout of `value`, whose tensors are added to `tensors`. The parts of `net` are saved with it."
+    if isinstance(value, int | float | str | None):
+        return ["value", value]
+    if isinstance(value, nn.Module) and id(value) not in net:
+        tensors |= {f"{path}.{name}": tensor.clone() for name, tensor in value.state_dict().items()}
+        flags = [part.training for part in value.modules()], [p.requires_grad for p in value.parameters()]
+        return ["module", type(value).__name__, list(value.state_dict()), *flags]
+    if isinstance(value, Tensor | np.ndarray | np.generic) and id(value) not in net:
+        tensors[path] = (
+            value.detach().clone() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        )
+        return ["tensor" if isinstance(value, Tensor) else "array"]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, [_flatten(v, f"{path}.{i}", tensors, net) for i, v in enumerate(value)]]
+    if type(value) is dict and all(isinstance(key, int | str) for key in value):
+        return ["dict", [_flatten(v, f"{path}.{key}", tensors, net) for key, v in value.items()], list(value)]
+    raise TypeError(f"a {type(value).__name__}" + " that is part of the network" * (id(value) in net))
+
+
+def _restore(layout: list[Any], path: str, state: Mapping[str, Tensor], old: Any, learner: "Learner") -> Any:
+    "What `_flatten` took apart. `old` stands in its place so far."
+    kind, *parts = layout
+    if kind == "value":
+        return parts[0]
+    if kind == "array":
+        return state[path].cpu().numpy()[()]
+    if kind == "tensor" and isinstance(old, nn.Parameter):  # an optimiser may know it
+        old.data = state[path].to(old.device, copy=True)
+        return old
+    if kind == "tensor":
+        return state[path].to(learner.device, copy=True)
+    if kind != "module":
+        keys = parts[1] if kind == "dict" else range(len(parts[0]))
+        olds = old if isinstance(old, dict) else dict(enumerate(old if isinstance(old, list | tuple) else ()))
+        pairs = zip(keys, parts[0], strict=True)
+        found = {key: _restore(part, f"{path}.{key}", state, olds.get(key), learner) for key, part in pairs}
+        return found if kind == "dict" else (list if kind == "list" else tuple)(found.values())
+    name, keys, modes, trains = parts
+    weights = {key: state[f"{path}.{key}"] for key in keys}
+    for each in [old, *getattr(learner, "net", nn.Module()).modules()]:
+        if type(each).__name__ == name and _shapes(each.state_dict()) == _shapes(weights):
+            module = old if each is old else copy.deepcopy(each)
+            module.load_state_dict(weights)
+            for part, mode in zip(module.modules(), modes, strict=True):
+                part.training = mode
+            for p, trained in zip(module.parameters(), trains, strict=True):
+                p.requires_grad_(trained)
+            return module
+    raise ValueError(
+        f"The run cannot resume: `{path}` is a {name} that is no copy of the network or of a part of it. "
+        "Build it in `start`, so that its weights have somewhere to go."
+    )
+
+
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in state.items()}
 
 # %% ../../nbs/9_internals/3_continual/20_learners.ipynb #627752e1
 @dataclass(kw_only=True)
@@ -50,6 +116,7 @@ class Learner(ABC):
     tunable: ClassVar[_Trials] = {}  # tuning trial i takes the i-th value of each setting
     stores_examples: ClassVar[bool] = False
     keeps_old_classes: ClassVar[bool] = False  # is it fit for the class scenario?
+    _apart: ClassVar[set[str]] = {"problem", "seed", "device", "progress", "kept"}  # from what a method holds
 
     def start(
         self, problem: Problem, seed: int = 0, device: str | torch.device = "cpu", progress: bool = False
@@ -57,7 +124,7 @@ class Learner(ABC):
         "Forget everything, and get ready for the first task of `problem`."
         check_settings(self)
         self.problem, self.seed, self.device, self.progress = problem, seed, torch.device(device), progress
-        self.kept: dict[str, Tensor] = {}
+        self.kept: dict[str, Any] = {}
         return self
 
     @abstractmethod
@@ -78,10 +145,33 @@ class Learner(ABC):
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self.kept)
+        "All of `kept`, any module on `self`, and the tensors and numbers under its public names."
+        state = {name: value for name, value in self.kept.items() if isinstance(value, Tensor)}
+        net: Any = getattr(self, "net", None) if "net" in self._apart else None
+        parts = {id(part) for part in (*net.modules(), *net.parameters())} if net is not None else set()
+        layout: dict[str, dict[str, Any]] = {"kept": {}, "self": {}}
+        for name in sorted(self.kept.keys() - state.keys()):
+            try:
+                layout["kept"][name] = _flatten(self.kept[name], f"kept.{name}", state, parts)
+            except TypeError as error:
+                raise ValueError(f"kept[{name!r}] holds {error}, which cannot be checkpointed.") from None
+        for name in sorted(vars(self).keys() - self._apart - {field.name for field in fields(self)}):
+            value, tensors = getattr(self, name), dict[str, Tensor]()
+            if name[0] != "_" or any(isinstance(leaf, nn.Module) for leaf in tree_leaves(value)):
+                with suppress(TypeError):  # an optimiser, a logger, a task: nothing that was learnt
+                    layout["self"][name] = _flatten(value, f"self.{name}", tensors, parts)
+                    state |= tensors
+        if any(layout.values()):
+            state["self."] = torch.tensor(list(json.dumps(layout).encode()), dtype=torch.uint8)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.kept = {name: tensor.to(self.device) for name, tensor in state.items()}
+        layout = json.loads(bytes(state["self."].tolist())) if "self." in state else {}
+        old, flattened = self.kept, tuple(f"{owner}." for owner in layout)
+        self.kept = {name: t.to(self.device) for name, t in state.items() if not name.startswith(flattened)}
+        for owner, before, after in ("kept", old, self.kept), ("self", vars(self), vars(self)):
+            for name, parts in layout.get(owner, {}).items():
+                after[name] = _restore(parts, f"{owner}.{name}", state, before.get(name), self)
 
     def _starting_point(self) -> list[Any]:
         "What a run starts from. The task loop knows it by the weights that it finds here."
@@ -116,11 +206,10 @@ def _survey(learner: "GradientLearner", x: Tensor, y: Tensor, seen: Tensor) -> d
     busy, learner._new_head = learner.kept["outputs"], {}
     with evaluating(learner.net), seeded(learner.seed, "probe", device=learner.device), torch.enable_grad():
         try:
-            scores = learner._among(run(), busy.float())
+            learner._among(scores := run(), busy.float())
         except Exception:  # a subclass may call its network in its own way, and training reports a real fault
             return {}
-        if not learner.tasks and (function := squashed_by(run())):
-            learner._meet_squashed(function)
+        class_logits(scores)
         if learner.problem.scenario != "task" or not scores.requires_grad:
             return {}
         learner._new_head = head_of(run, learner.trained, busy & ~seen)
@@ -153,20 +242,17 @@ def _batch_sizes(learner: "GradientLearner", x: Tensor, y: Tensor) -> list[int]:
 class GradientLearner(Learner):
     "Trains a network on each task in turn."
 
-    epochs: int = 5
-    batch_size: int = 128
-    lr: float = 1e-3
+    epochs: Annotated[int, POSITIVE] = 5
+    batch_size: Annotated[int, POSITIVE] = 128
+    lr: Positive = 1e-3
     warmup: int = 100  # steps
     decay_power: float = 2.0
     weight_decay: float = 0.0
-    clip: float = 1.0  # the largest norm of a gradient
+    clip: Annotated[float, _CLIP] = 1.0  # the largest norm of a gradient
     network: nn.Module | Callable | None = None  # yours, or a function that builds it
 
     _recordable: ClassVar[bool] = False  # is `step` fit to be a CUDA graph?
-    _limits: ClassVar[Limits] = {
-        **dict.fromkeys(("epochs", "batch_size", "lr"), POSITIVE),
-        "clip": Limit("a positive number, or infinite", lambda value: value > 0),
-    }
+    _apart: ClassVar[set[str]] = Learner._apart | {"net", "trained", "tasks"}
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -178,7 +264,11 @@ class GradientLearner(Learner):
         with seeded(seed, "build"):
             given = self.network
             net = self.build() if given is None else own_network(given, problem.shape, problem.outputs)
-            self.net = self._adopt(net).to(device)
+            unusual = any(p.dtype != torch.get_default_dtype() for p in net.parameters())
+            self.net = self._adopt(widen(net) if unusual else net).to(device)
+        if unusual or problem.keys:
+            entrance = self.net.plain if isinstance(self.net, Followed) else self.net
+            entrance.register_forward_pre_hook(Inputs(problem.keys), with_kwargs=True)
         self.trained = [p for p in self.net.parameters() if p.requires_grad]
         self.tasks = 0
         self._new_head: dict[Tensor, Tensor] = {}
@@ -192,10 +282,18 @@ class GradientLearner(Learner):
         self.kept["rivals"] = torch.where(
             task.outputs[:, None], task.outputs.float().log(), self.kept["rivals"]
         )
-        with seeded(self.seed, "learn", self.tasks, device=self.device), no_denormals():
+        with (
+            seeded(self.seed, "learn", self.tasks, device=self.device),
+            no_denormals(),
+            no_autocast(self.device),
+        ):
             x, y = self.examples(task)
             idle = _survey(self, x, y, seen)
-            with holding(idle, optimizer := self.optimizer(len(y))), _suggesting_as_is(self):
+            with (
+                holding(idle, optimizer := self.optimizer(len(y))),
+                _suggesting_as_is(self),
+                training(self.net),
+            ):
                 self.fit(optimizer, x, y)
             self.consolidate(task)
         self.tasks += 1
@@ -239,8 +337,10 @@ class GradientLearner(Learner):
         if not self.tasks:
             raise ValueError("This learner has not learnt a task yet.")
         bias = (self.kept["outputs"] if outputs is None else outputs.to(self.device)).float().log()
+        x = stacked(x, self.problem.keys, 1) if isinstance(x, Mapping) else x
         with (
             torch.no_grad(),
+            no_autocast(self.device),
             evaluating(self.net),
             no_denormals(),
             seeded(self.seed, "predict", device=self.device),
@@ -254,7 +354,7 @@ class GradientLearner(Learner):
 
     def state_dict(self) -> dict[str, Tensor]:
         weights = {f"net.{name}": tensor.clone() for name, tensor in self.net.state_dict().items()}
-        return {**self.kept, **weights, "tasks": torch.tensor(self.tasks)}
+        return {**super().state_dict(), **weights, "tasks": torch.tensor(self.tasks)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.net.load_state_dict({name[4:]: t for name, t in state.items() if name.startswith("net.")})
@@ -303,15 +403,10 @@ class GradientLearner(Learner):
 
     def _scores(self, x: Tensor) -> Tensor:
         "The logits, as one tensor."
-        output = self.net(x)
-        return getattr(output, "logits", output)  # as Hugging Face's models give them
-
-    def _meet_squashed(self, function: str) -> None:
-        warnings.warn(
-            f"The network ends in a {function}, but {type(self).__name__} takes its outputs for logits. "
-            f"It will learn slowly, and its probabilities will be too flat. Remove the {function}.",
-            stacklevel=1,
-        )
+        if isinstance(self.net, Fused):
+            return self.net(x)
+        logits = logits_of(self.net, x)
+        return classes_last(logits) if self.problem.outputs > 1 else logits
 
     def _starting_point(self) -> list[Any]:
         return super()._starting_point() + [self.net] * (not isinstance(self.network, nn.Module | None))
@@ -320,10 +415,6 @@ class GradientLearner(Learner):
         return "Train for more epochs, change lr, weaken what protects old tasks, or check the inputs' scale."
 
     def _among(self, logits: Tensor, bias: Tensor) -> Tensor:
-        if not isinstance(logits, Tensor):
-            raise ValueError(
-                f"{type(self).__name__} needs a network that returns one tensor, not {type(logits).__name__}."
-            )
         if logits.shape[1:] != bias.shape[-1:]:
             raise ValueError(
                 f"The labels need {bias.shape[-1]} outputs, but the network gives {tuple(logits.shape[1:])}."

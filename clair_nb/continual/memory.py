@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .learners import GradientLearner, _Trials
 from .quadratic import _gradients, _set_gradients
@@ -145,8 +145,6 @@ class ICaRL(Replay):
         if isinstance(self.net, Fused):
             kernels, bias = self.net[0].parameters()
             features = pooled_features(x, kernels, bias)[0]
-        elif isinstance(self.net, nn.Sequential):
-            features = nn.Sequential(*list(self.net)[:-1])(x)
         else:
             features = last_features(self.net, x)
         return F.normalize(1.0 * features.flatten(1))  # a network of one layer may receive integers

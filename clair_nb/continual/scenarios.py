@@ -6,9 +6,8 @@
 __all__ = ['BENCHMARKS', 'Task', 'as_float', 'Problem', 'Scenario', 'from_tasks', 'split_classes', 'load_benchmark']
 
 # %% ../../nbs/2_clair/64_scenarios.ipynb #4ea5cf02
-import warnings
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from ..core._checks import COUNT, number, one_of, require
-from ..core._lazy_rows import LazyRows, all_seeded, subset
+from ..core._lazy_rows import LazyRows, all_seeded, has_random_transform, subset, without_dicts
 from ..core._progress import progress_bar
 from ..core.data import load_images
 from ..core.devices import seeded
@@ -70,6 +69,7 @@ class Problem:
     scenario: str  # "domain", "class" or "task"
     as_is: bool = False  # inputs reach the network with their type unchanged
     augment: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)  # as given to `learn_tasks`
+    keys: tuple[str, ...] = field(default=(), repr=False)  # of inputs that came as dicts, and are stacked
 
     def prepare(
         self,
@@ -100,6 +100,7 @@ class Scenario:
     train: list[Task]
     test: list[Task]
     labels: list[Hashable]  # the label that each output stands for
+    named: bool = True  # the scenario was asked for, and is not a default
 
     def limited(
         self,
@@ -183,12 +184,8 @@ def _scan(data: Any, rows: Iterable[int], where: str, as_is: bool) -> tuple[Lazy
 
 def _read(data: Any, where: str, as_is: bool, lazy: bool, progress: bool = False) -> tuple[Any, np.ndarray]:
     if isinstance(data, IterableDataset):
-        if lazy:
-            raise ValueError(
-                f"{where} is an IterableDataset, but lazy reading needs examples by their index."
-            )
-        data = _stack(data)
-    elif isinstance(data, Dataset):
+        raise ValueError(f"{where} is an IterableDataset, but lazy reading needs examples by their index.")
+    if isinstance(data, Dataset):
         rows = progress_bar(range(len(data)), progress, fleeting=True, desc="reading")  # type: ignore[arg-type]
         if lazy:
             return _scan(data, rows, where, as_is)
@@ -198,36 +195,43 @@ def _read(data: Any, where: str, as_is: bool, lazy: bool, progress: bool = False
     return _read_pair(data, where, as_is)
 
 
-def _warn_if_random(train: Sequence[Any]) -> None:
-    "Read a few examples of each `Dataset` twice. One flip in two escapes this once in 65,536 times."
-    for data in (d for d in train if isinstance(d, Dataset) and not isinstance(d, IterableDataset)):
-        with all_seeded("probe"):
-            rows = [i % len(data) for i in range(16)]  # type: ignore[arg-type]
-            same = all(np.array_equal(np.asarray(data[i][0]).copy(), np.asarray(data[i][0])) for i in rows)
-        if not same:
-            return warnings.warn(
-                "A training set has a random transform, but is read only once, so every epoch sees the same "
-                "draw. Pass lazy=True, or move the transform to learn_tasks(..., augment=...).",
-                stacklevel=3,
-            )
+def _read_all(
+    train: Mapping[str, Any], test: Mapping[str, Any], as_is: bool, lazy: bool, progress: bool = False
+) -> tuple[list[Any], tuple[str, ...]]:
+    "Each of the named data sets as `(x, y)`, and the keys of their inputs, if those are dicts."
+    given = [*train.values(), *test.values()]
+    for i, data in enumerate(given):
+        if isinstance(data, IterableDataset) and not lazy:
+            given[i] = Subset(rows := list(iter(data)), range(len(rows)))  # type: ignore[arg-type]
+    sets, keys = without_dicts(given)
+    read = []
+    for where, data in zip([*train, *test], sets, strict=True):
+        afresh = lazy or (where in train and isinstance(data, Dataset) and has_random_transform(data))
+        read.append(_read(data, where, as_is or bool(keys), afresh, progress))
+    return read, keys
 
 # %% ../../nbs/2_clair/64_scenarios.ipynb #9a016598
 def from_tasks(
     train: Sequence[Any],  # for each task, an (X, y) pair or a Dataset
     test: Sequence[Any],  # the same, to test on
-    scenario: str = "class",  # or "domain" or "task"
+    scenario: str | None = None,  # "class", the default, or "domain" or "task"
     as_is: bool = False,  # hand the inputs to the network with their shape and type unchanged
     lazy: bool = False,  # leave each Dataset where it is, and read every batch afresh
 ) -> Scenario:
     "A scenario from one training set and one test set per task."
+    named, scenario = scenario is not None, "class" if scenario is None else scenario
     require(one_of("domain", "class", "task"), scenario=scenario)
     if len(train) != len(test) or not len(train):
         raise ValueError(
             f"Give one test set per task, and at least one task: got {len(train)} and {len(test)}."
         )
-    learn = [_read(data, f"Task {t}", as_is, lazy) for t, data in enumerate(train, 1)]
-    check = [_read(data, f"The test set of task {t}", as_is, lazy) for t, data in enumerate(test, 1)]
-    _warn_if_random([] if lazy else train)
+    sets, keys = _read_all(
+        {f"Task {t}": data for t, data in enumerate(train, 1)},
+        {f"The test set of task {t}": data for t, data in enumerate(test, 1)},
+        as_is,
+        lazy,
+    )
+    learn, check = sets[: len(train)], sets[len(train) :]
     if len(shapes := {tuple(x.shape[1:]) for x, _ in learn + check}) > 1:
         raise ValueError(f"All inputs must have one shape, but these occur: {sorted(shapes)}.")
 
@@ -251,10 +255,11 @@ def from_tasks(
 
     tasks = ([task(t, *pair) for t, pair in enumerate(pairs)] for pairs in (learn, check))
     return Scenario(
-        Problem(shapes.pop(), len(output_of), scenario, as_is),
+        Problem(shapes.pop(), len(output_of), scenario, as_is or bool(keys), keys=keys),
         next(tasks),
         next(tasks),
         [label for _, label in output_of],
+        named,
     )
 
 # %% ../../nbs/2_clair/64_scenarios.ipynb #9687a505
@@ -283,17 +288,17 @@ def split_classes(
     train: Any,  # an (X, y) pair or a Dataset, with every class
     test: Any,  # the same, to test on
     tasks: int = 5,  # how many to make
-    scenario: str = "class",  # or "domain" or "task"
+    scenario: str | None = None,  # as for `from_tasks`
     order_seed: int | None = None,  # shuffle the classes before dealing them
     as_is: bool = False,  # as for `from_tasks`
     lazy: bool = False,  # as for `from_tasks`
     progress: bool = False,
 ) -> Scenario:
     "A scenario whose tasks share out the classes of one data set."
-    learn = _read(train, "The training set", as_is, lazy, progress)
-    check = _read(test, "The test set", as_is, lazy, progress)
-    _warn_if_random([] if lazy else [train])
-    _check_split(classes := _classes(learn[1]), _classes(check[1]), tasks, scenario)
+    (learn, check), keys = _read_all(
+        {"The training set": train}, {"The test set": test}, as_is, lazy, progress
+    )
+    _check_split(classes := _classes(learn[1]), _classes(check[1]), tasks, scenario or "class")
 
     def task(x: Tensor, y: np.ndarray, group: np.ndarray) -> tuple[Tensor, np.ndarray]:
         place = {classes[c]: i for i, c in enumerate(group)}
@@ -301,7 +306,9 @@ def split_classes(
         return subset(x, torch.from_numpy(places >= 0)), (places if scenario == "domain" else y)[places >= 0]
 
     groups = np.array_split(_order(len(classes), order_seed), tasks)
-    return from_tasks([task(*learn, g) for g in groups], [task(*check, g) for g in groups], scenario, as_is)
+    train, test = ([task(x, y, group) for group in groups] for x, y in (learn, check))
+    dealt = from_tasks(train, test, scenario, as_is or bool(keys))
+    return replace(dealt, problem=replace(dealt.problem, keys=keys))
 
 # %% ../../nbs/2_clair/64_scenarios.ipynb #e377528a
 _SMALL = ("mnist", "fashion-mnist", "digits")

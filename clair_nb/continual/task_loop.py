@@ -91,6 +91,8 @@ def _require_same_run(
     old, new = (
         {**each, **each.get("settings", {}), "settings": None, "device": None} for each in (stored, config)
     )
+    if str(old.get("network")).startswith("Moment") and str(new.get("network")).startswith("Followed("):
+        old |= {key: new[key] for key in ("network", "weights")}  # 0.2's `convert` named its layers otherwise
     require_same_run(out, old, new, {"learner": None, "as_is": False, "augment": None} | defaults, _IN_WORDS)
 
 
@@ -167,6 +169,27 @@ def _pulled_on_idle_heads(learner: Learner, checkpoint: Mapping[str, Any]) -> bo
     return checkpoint["format"] == 1 and exposed and any(map(stored.get, pulls))
 
 # %% ../../nbs/9_internals/3_continual/40_task_loop.ipynb #2736a519
+def _check_classes(learner: Learner, scenario: Scenario) -> None:
+    first, last = scenario.train[0].outputs, scenario.train[-1].outputs
+    if (
+        scenario.problem.scenario != "class"
+        or learner.keeps_old_classes
+        or first.is_meta
+        or first.equal(last)
+    ):
+        return
+    fact = (
+        f"{type(learner).__name__} forgets old classes in the class scenario. These keep them: 'exact', "
+        "'exact-wide', 'replay', 'icarl', 'derpp', 'adaclair-replay', and ContinualClassifier."
+    )
+    if not scenario.named and type(learner).__module__.startswith("clair_nb."):  # yours may know better
+        raise ValueError(
+            f"{fact} If you know each example's task, make the tasks with scenario='task'. To go on all the "
+            "same, make them with scenario='class'."
+        )
+    warnings.warn(fact, stacklevel=3)
+
+
 def _warn_of_unlearnt(learner: Learner, scenario: Scenario, accuracy: list[list[float]]) -> None:
     failures, growing = [], scenario.problem.scenario == "class"
     for t, (row, test) in enumerate(zip(accuracy, scenario.test, strict=True), 1):
@@ -210,9 +233,7 @@ def learn_tasks(
 ) -> dict[str, Any]:
     "Train `learner` on each task in turn, testing it after each."
     device, folder, name = pick_device(device), None if out is None else Path(out), type(learner).__name__
-    if scenario.problem.scenario == "class" and not learner.keeps_old_classes:
-        advice = "For new classes use the method 'exact', one that stores examples, or ContinualClassifier."
-        warnings.warn(f"{name} forgets old classes in the class scenario. {advice}", stacklevel=2)
+    _check_classes(learner, scenario)
 
     def randomness(*key: int | str) -> Any:
         return all_seeded(seed, *key, device=device) if seed_all else nullcontext()

@@ -7,16 +7,127 @@ __all__ = ['convert']
 
 # %% ../../nbs/4_network/28_conversion.ipynb #b0fc226f
 import copy
+import warnings
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from .linearisation import _Posterior, _variances_by_name
+from .linearisation import Linearised, _Posterior, _variances_by_name
+from ..core._batches import tensors_in
+from ..core._modes import no_autocast
 from ..ivon import IVON
-from ..propagation._conversion import check_example, check_plain, warn_of_averages
-from ..propagation._following import traced_or_followed
+from ..propagation._conversion import is_random, shape_of, weight_variances
+from ..propagation._following import Followed, follow, is_paper_network
+from ..propagation.moments import Moments
+
+# %% ../../nbs/4_network/28_conversion.ipynb #c26283a0
+_MOST_OUTPUTS, _DIRECTIONS = 128, 64
+
+
+def _copies(x: Any) -> Any:
+    "A `forward` may overwrite its inputs."
+    return tree_map_only(Tensor, Tensor.clone, x)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    if not b.is_floating_point():
+        return torch.equal(a, b)
+    tolerance = torch.finfo(b.dtype).eps ** 0.5 * b.abs().max().item()
+    return a.shape == b.shape and torch.allclose(a.to(b), b, rtol=0, atol=tolerance)
+
+
+class _Chosen(nn.Module):
+    "The outputs of `net` that are at these `places` among its leaves, side by side."
+
+    def __init__(self, net: Followed, places: list[int]) -> None:
+        super().__init__()
+        self.net, self.places, self.training = net, places, False
+
+    def outputs(self, args: Any, kwargs: Any) -> list[Tensor]:
+        leaves = tree_leaves(self.net.plain(*args, **kwargs))
+        return [leaves[i] for i in self.places]
+
+    def forward(self, args: Any, kwargs: Any) -> Tensor:
+        return torch.cat(
+            [f.reshape(len(tensors_in((args, kwargs))[0]), -1) for f in self.outputs(args, kwargs)], 1
+        )
+
+
+def _backwards(chosen: _Chosen, x: Any, means: list[Tensor]) -> list[Tensor] | None:
+    "The variances by `linearise`, if each row has a few outputs of its own."
+    rows = {t.shape[:1] for t in (*tensors_in(x), *means)}
+    if len(rows) > 1 or () in rows or any(map(is_random, x[0])) or not means[0].numel():
+        return None
+    if sum(sizes := [mean[0].numel() for mean in means]) > _MOST_OUTPUTS:
+        return None
+    try:
+        found = Linearised(chosen, weight_variances(chosen))(x)
+    except RuntimeError:  # it does not run on a single row
+        return None
+    if not _close(found.mean, torch.cat([mean.reshape(len(mean), -1) for mean in means], 1)):
+        return None  # its rows depend on each other
+    return [var.reshape(mean.shape) for var, mean in zip(found.var.split(sizes, 1), means, strict=True)]
+
+
+def _forwards(chosen: _Chosen, x: Any, means: list[Tensor]) -> list[Tensor]:
+    "The variances as mean squared slopes along random directions, which are the same in every call."
+    generator, totals = torch.Generator().manual_seed(0), [torch.zeros_like(mean) for mean in means]
+
+    def moving(mean: Tensor, var: Tensor) -> Tensor:
+        signs = torch.empty(mean.shape, dtype=torch.int8).random_(2, generator=generator).to(mean) * 2 - 1
+        return forward_ad.make_dual(mean.clone(), signs * var.sqrt())
+
+    def draw(layer: Any) -> Any:
+        return layer._split(moving(layer.means, layer.log_variance.exp()))
+
+    try:
+        for layer in chosen.net.layers:
+            vars(layer).update(_sampling=True, _draw=partial(draw, layer))
+        for _ in range(_DIRECTIONS):
+            with forward_ad.dual_level(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "`torch.jit.script` is")  # PyTorch's own use of it
+                inputs = tree_map_only(Moments, lambda each: moving(each.mean, each.var), _copies(x))
+                for total, f in zip(totals, chosen.outputs(*inputs), strict=True):
+                    total += forward_ad.unpack_dual(f).tangent.square() / _DIRECTIONS  # type: ignore[union-attr]
+    finally:
+        for layer in chosen.net.layers:
+            del layer._sampling, vars(layer)["_draw"]
+    return totals
+
+
+@torch.no_grad()
+def _check_example(converted: nn.Module, original: nn.Module, example: Tensor) -> None:
+    found, expected = (
+        [shape_of(f) for f in tree_leaves(net(_copies(example))) if isinstance(f, Tensor | Moments)]
+        for net in (converted, original)
+    )
+    if len(found) != len(expected) or not all(map(_close, found, expected)):
+        raise ValueError(
+            "The converted network differs from the original on `example`. Its `forward` does something that "
+            "we cannot follow, such as testing the type of a layer."
+        )
 
 # %% ../../nbs/4_network/28_conversion.ipynb #5c35e118
+def _with_correlations(net: Followed, args: Any, kwargs: Any) -> Any:
+    "One pass gives the means and the gradients. If it may have lost variance, that is found again."
+    out, exact = net.one_pass(partial(net.plain, **_copies(kwargs)), _copies(args))
+    leaves, structure = tree_flatten(out)
+    if exact or not (places := [i for i, leaf in enumerate(leaves) if is_random(leaf)]):
+        return out
+    chosen, means = _Chosen(net, places), [leaves[i].mean.detach() for i in places]
+    with torch.inference_mode(False), torch.no_grad(), no_autocast(means[0].device):
+        x = tuple(each.mean if is_random(each) and not each.var.any() else each for each in args), kwargs
+        variances = _backwards(chosen, x, means) or _forwards(chosen, x, means)
+    for i, var in zip(places, variances, strict=True):
+        leaves[i] = Moments(leaves[i].mean, var + (leaves[i].var - leaves[i].var.detach()))
+    return tree_unflatten(leaves, structure)
+
+
 def convert(
     model: nn.Module,  # Left unchanged
     posterior: _Posterior,  # An IVON optimiser, variances by parameter or by its name, or one variance
@@ -24,17 +135,15 @@ def convert(
     per_weight: bool | None = None,  # False keeps one variance per unit, as does None for a single number
     default_variance: float = 0.0,  # For parameters outside `posterior`, such as a frozen backbone
     example: Tensor | None = None,  # An input on which to confirm that the means equal the original's output
+    correlations: bool = True,  # False always takes one pass, whose variance is too small in a deep network
 ) -> nn.Module:
-    """A copy of `model`, in evaluation mode, that returns the `Moments` of its output.
-
-    The variance ignores correlations: it is too small in a deep network, and far too small in a ResNet.
-    `linearise` keeps them.
-    """
-    check_plain(model)
-    variances = _variances_by_name(model, posterior, default_variance)
+    "A copy of `model` with Gaussian layers, in evaluation mode, that returns the `Moments` of its output."
+    lazy = any(map(nn.parameter.is_lazy, model.parameters()))  # which `follow` refuses
+    variances = {} if lazy else _variances_by_name(model, posterior, default_variance)
     per_weight = isinstance(posterior, IVON | Mapping) if per_weight is None else per_weight
-    converted = traced_or_followed(model, variances, per_weight).eval()
+    converted = follow(model, variances, per_weight, learner=False)
     if example is not None:
-        check_example(converted, copy.deepcopy(model).eval(), example)
-    warn_of_averages(converted)
+        _check_example(converted, copy.deepcopy(model).eval(), example)
+    if correlations and isinstance(converted, Followed) and not is_paper_network(converted):
+        converted.correct = _with_correlations
     return converted

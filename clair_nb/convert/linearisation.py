@@ -66,7 +66,7 @@ def _variances_by_name(model: nn.Module, posterior: _Posterior, default: float) 
         )
     variances = {}
     for name, p in parameters.items():
-        variance = torch.as_tensor(given.get(name, default), dtype=p.dtype, device=p.device).detach()
+        variance = torch.as_tensor(given.get(name, default), dtype=precise(p.dtype), device=p.device).detach()
         if variance.shape not in ((), p.shape):
             shapes = f"shape {tuple(p.shape)}, but its variance {tuple(variance.shape)}"
             raise ValueError(f"`{name}` has {shapes}.")

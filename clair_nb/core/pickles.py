@@ -17,7 +17,7 @@ from typing import Any
 
 # %% ../../nbs/9_internals/1_core/90_pickles.ipynb #77c64692
 _HOMES = {
-    "_tracing": ["propagation._tracing"],
+    "_tracing": ["propagation._conversion"],
     "backbones": ["classifier._backbones", "classifier._networks"],
     "clair": ["continual.clair"],
     "class_statistics": ["classifier.class_statistics"],
@@ -55,6 +55,7 @@ _HOMES = {
     "methods": ["experiments.methods"],
     "moment_rules": ["propagation.moment_rules"],
     "moments": ["propagation.moments"],
+    "propagation._tracing": ["propagation._conversion"],
     "quadratic": ["continual.quadratic"],
     "scenarios": ["continual.scenarios"],
     "sources": ["classifier._sources"],

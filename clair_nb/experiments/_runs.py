@@ -9,6 +9,7 @@ __all__ = ['run_key', 'train', 'train_or_diverge', 'device_folder', 'run_all']
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def train(
     clock = time.process_time if pick_device(device).type == "cpu" else time.perf_counter
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("ignore", ".* forgets old classes")  # a table shows that
+        scenario = replace(scenario, named=True)
         warnings.filterwarnings("always", ".* did not learn")
         start = clock()
         result = learn_tasks(

@@ -97,7 +97,7 @@ class _Files(Dataset):
 # %% ../../nbs/9_internals/6_experiments/06_folders.ipynb #74c1267c
 def from_folder(
     folder: str | Path,  # holds `train/` and `test/`, each with one folder a class
-    scenario: str = "class",  # or "domain" or "task"
+    scenario: str | None = None,  # "class", the default, or "domain" or "task"
     tasks: int | None = None,  # how many to deal the classes into
     order_seed: int | None = None,  # shuffle the classes, which are otherwise in the order of their names
     image_size: int | None = None,  # crop and scale every image to this many pixels a side
@@ -148,5 +148,5 @@ def _open(
         raise ValueError(
             f"Unknown benchmark {benchmark!r:.80}. Give a folder, or one of {', '.join(BENCHMARKS)}."
         )
-    whole = from_folder(benchmark, scenario or "class", tasks, order_seed, image_size, lazy, progress)
+    whole = from_folder(benchmark, scenario, tasks, order_seed, image_size, lazy, progress)
     return whole.limited(limit)

@@ -213,11 +213,3 @@ def test_the_full_covariance_starts_at_the_first_uncertain_layer():
     assert_close(
         net(FactoredMoments.certain(x)).cov, convert(head, 1e-3)(FactoredMoments.certain(F.mish(x))).cov
     )
-
-
-def test_convert_warns_of_an_average_that_it_follows_and_a_learner_does_not(recwarn):
-    model, x = Net(lambda m, x: m.a(x.exp()).mean(1)), torch.randn(2, 3, 4)
-    gaussian_copy(model, 1e-4, per_weight=False)(x)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="far too small.*linearise"):
-        convert(model, 1e-4)(x)

@@ -1,7 +1,6 @@
-"""Each forward rule gives the squared Jacobian times the variance, whether it is traced or followed."""
+"""Each forward rule gives the squared Jacobian times the variance, with uncertain or frozen weights."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -15,8 +14,6 @@ from clair_nb.propagation.elbo import kl_divergence, zero_mean_prior
 from clair_nb.propagation.layers import sampling
 from clair_nb.propagation.mask import variance_mask
 from clair_nb.propagation.moments import Moments
-
-pytestmark = pytest.mark.filterwarnings("ignore:The one-pass variance")
 
 
 @pytest.fixture(autouse=True)
@@ -76,14 +73,13 @@ def linearised(model, x, variances):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_a_traced_step_is_its_linearisation(name):
+def test_a_step_is_its_linearisation(name):
     model = filled(nn.Sequential(STEPS[name]()))
     x = Moments(torch.randn(2, 4, 9).double(), 1e-9 * torch.rand(2, 4, 9).double())
     variances = {key: 1e-9 * torch.rand_like(p) for key, p in model.named_parameters()}
-    net = convert(model, variances)
-    for each in (net, pickle.loads(pickle.dumps(net))):
-        assert_close(each(x).mean, model(x.mean))
-        assert_close(each(x).var, linearised(model, x, variances), rtol=1e-6, atol=1e-20)
+    out = convert(model, variances, correlations=False)(x)
+    assert_close(out.mean, model(x.mean))
+    assert_close(out.var, linearised(model, x, variances), rtol=1e-6, atol=1e-20)
 
 
 @pytest.mark.parametrize("name", STEPS)

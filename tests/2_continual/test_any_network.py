@@ -1,6 +1,6 @@
 """Every learner in every scenario against a floor, on our networks and on other people's."""
 
-import warnings
+import copy
 from dataclasses import fields
 from types import SimpleNamespace
 
@@ -13,13 +13,12 @@ from torch import nn
 from clair_nb.continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
 from clair_nb.continual.learners import GradientLearner
 from clair_nb.continual.memory import FineTune, _non_negative
-from clair_nb.continual.quadratic import EWC
 from clair_nb.continual.scenarios import from_tasks, load_benchmark
 from clair_nb.continual.task_loop import learn_tasks
 from clair_nb.experiments.methods import METHODS
 from clair_nb.propagation import layers
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*forgets old classes", "ignore:weight_decay also pulls")
+pytestmark = pytest.mark.filterwarnings("ignore:.*forgets old classes")
 GAUSSIAN = ("placlair", "adaclair", "masclair", "bbb", "vcl", "adaclair-replay")
 DETERMINISTIC = ("finetune", "joint", "ewc", "laplace-propagation", "rwalk", "gem", "icarl", "replay", "ivon")
 DETERMINISTIC += ("si", "lwf", "derpp")
@@ -52,10 +51,10 @@ def tokens(y):
 def assert_clears_the_floor(learner, scenario):
     first, (old, new) = learn_tasks(learner, scenario, device="cpu")["accuracy"]
     assert first[0] >= 0.9
-    if scenario.problem.scenario == "task" or learner.stores_examples:
+    if scenario.problem.scenario != "class" or learner.keeps_old_classes:
         assert min(old, new) >= 0.8
-    else:  # with one head, a method may favour either task
-        assert max(old, new) >= 0.9 and old + new >= 0.95
+    else:  # as it declares, and as `learn_tasks` tells the user
+        assert new >= 0.9 and old <= 0.2
 
 
 @pytest.mark.parametrize("scenario", ["domain", "class", "task"])
@@ -183,8 +182,7 @@ def test_a_new_head_is_free_however_firmly_the_rest_is_held(learner):
 def test_batch_norm_trains_whatever_is_left_for_the_last_batch(method):
     scenario = two_tasks(noisy(6), "task", rows=33)
     net = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4))
-    first, second = learn_tasks(quick(method, network=net, epochs=16), scenario, device="cpu")["accuracy"]
-    assert min(first[0], second[1]) >= 0.9  # the old task may suffer, as the running statistics move on
+    assert_clears_the_floor(quick(method, network=net, epochs=16), scenario)
 
 
 @pytest.mark.parametrize(("norm", "expected"), [(nn.BatchNorm1d(2), [16, 17]), (nn.Identity(), [16, 16, 1])])
@@ -200,28 +198,89 @@ def test_a_lone_row_joins_the_batch_before_only_if_it_must(norm, expected):
     assert sizes == expected
 
 
-@pytest.mark.parametrize("method", DETERMINISTIC)
-def test_a_final_softmax_is_noticed_wherever_it_is(method):
-    class Functional(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).log_softmax(1).exp()
+class Ending(nn.Module):
+    def __init__(self, body, end):
+        super().__init__()
+        self.body, self.end = copy.deepcopy(body), end
 
-    with pytest.warns(UserWarning, match="ends in a softmax"):
-        learn_tasks(quick(method, network=Functional(6, 2)), two_tasks(noisy(6), "domain"), device="cpu")
+    def forward(self, x):
+        return self.end(self.body(x))
 
 
-def test_clair_refuses_a_softmax_and_logits_raise_no_warning():
+def answers(method, network, scenario, **settings):
+    learner = quick(method, network=network, epochs=1, **settings).start(scenario.problem)
+    for task in scenario.train:
+        learner.learn(task)
+    return learner.predict(scenario.test[0].x)
+
+
+FAMILIES = (
+    "ewc",
+    "icarl",
+    "lwf",
+    "derpp",
+    "ivon",
+    "adaclair",
+    "vcl",
+)  # each calls its network in its own way
+
+
+@pytest.mark.parametrize("method", FAMILIES)
+def test_whatever_follows_the_logits_changes_nothing(method):
+    scenario, body = two_tasks(noisy(6), "domain", rows=16), nn.Linear(6, 2)
+    expected = answers(method, Ending(body, lambda f: f), scenario)
+    for end in (nn.Softmax(1), torch.sigmoid, lambda f: (f.new_zeros(()), f), lambda f: {"scores": f}):
+        torch.testing.assert_close(answers(method, Ending(body, end), scenario), expected)
+    single = nn.Linear(6, 1)
+    found = [answers(method, Ending(single, end), scenario) for end in (nn.Sigmoid(), lambda f: f[:, 0])]
+    torch.testing.assert_close(*found)
+
+
+def test_a_binary_network_keeps_its_own_probabilities():
     scenario = two_tasks(noisy(6), "domain")
-    with pytest.raises(ValueError, match="must end in logits"):
-        learn_tasks(
-            PlaCLAIR(network=nn.Sequential(nn.Sequential(layers.Linear(6, 2), layers.Softmax()))), scenario
-        )
-    with pytest.warns(UserWarning, match="ends in a sigmoid"):
-        learn_tasks(EWC(network=nn.Sequential(nn.Linear(6, 2), nn.Sigmoid()), lr=0.2), scenario)
-    with warnings.catch_warnings(action="error"):
-        learn_tasks(
-            quick("ewc", network=nn.Sequential(nn.Linear(6, 2), nn.LogSoftmax(1)), strength=0), scenario
-        )
+    learner = quick("finetune", network=nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), epochs=20, lr=0.2)
+    learner.start(scenario.problem).learn(task := scenario.train[0])
+    p = learner.predict(task.x).probabilities
+    torch.testing.assert_close(p[:, 1:], learner.net(task.x))
+    assert p.gather(1, task.y[:, None]).min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("method", "network"),
+    [
+        *((method, Ending(nn.Linear(6, 2), lambda f: f.log_softmax(1).exp())) for method in FAMILIES),
+        ("placlair", nn.Sequential(nn.Sequential(layers.Linear(6, 2), layers.Softmax()))),
+    ],
+)
+def test_probabilities_that_cannot_be_undone_are_refused(method, network):
+    with pytest.raises(ValueError, match="logits are needed"):
+        answers(method, network, two_tasks(noisy(6), "domain"))
+
+
+@pytest.mark.parametrize("method", FAMILIES)
+def test_any_precision_trains_as_float32_does(method):
+    scenario = two_tasks(noisy(6), "domain", rows=16)
+    half = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 2)).bfloat16()
+    expected = answers(method, copy.deepcopy(half).float(), scenario)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(answers(method, half, scenario), expected)
+    double = answers(method, copy.deepcopy(half).double(), scenario).probabilities
+    assert double.dtype == torch.float64 and half[0].weight.dtype == torch.bfloat16
+    if method != "ivon":  # whose noise depends on the type
+        torch.testing.assert_close(double.float(), expected.probabilities, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["ewc", "adaclair", "vcl"])
+@pytest.mark.parametrize("given", ["train", "eval"])
+def test_every_batch_norm_learns_unless_it_is_frozen_or_set_apart(method, given):
+    net = nn.Sequential(*(nn.BatchNorm1d(6) for _ in range(3)), nn.Linear(6, 2)).train(given == "train")
+    net[1].requires_grad_(False)
+    net[2].eval()
+    scenario = two_tasks(noisy(6), "domain", rows=16)
+    learner = quick(method, network=net, epochs=1).start(scenario.problem)
+    learner.learn(scenario.train[0])
+    moved = [bool(learner.state_dict()[f"net.{i}.running_mean"].any()) for i in range(3)]
+    assert moved == [True, False, given == "eval"]
 
 
 def test_a_learner_that_did_not_learn_says_so_and_why():

@@ -1,14 +1,14 @@
-"""Lazy reading, augmentation and the choice of tasks."""
+"""Lazy reading, augmentation, rows that are dicts, and the choice of tasks."""
 
 import random
-import warnings
 from dataclasses import fields
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
+from clair_nb.continual.clair import AdaCLAIR
 from clair_nb.continual.memory import FineTune, Replay
 from clair_nb.continual.scenarios import from_tasks, load_benchmark, split_classes
 from clair_nb.continual.task_loop import learn_tasks
@@ -41,7 +41,7 @@ def test_every_method_gives_the_same_result_lazily(name):
     settings = {each.name: small[each.name] for each in fields(METHODS[name]) if each.name in small}
     data = TensorDataset(X, Y)
     held, lazy = (
-        learn_tasks(METHODS[name](**settings), split_classes(data, data, 2, lazy=lazy), device="cpu")
+        learn_tasks(METHODS[name](**settings), split_classes(data, data, 2, "class", lazy=lazy), device="cpu")
         for lazy in (False, True)
     )
     assert scores(held) == scores(lazy)
@@ -98,12 +98,89 @@ def test_augmentation_touches_only_copies_of_training_batches(tmp_path):
 
 
 @pytest.mark.parametrize("draw", [*DRAWS.values(), np.random.default_rng(0).random])
-def test_a_transform_that_would_be_drawn_once_is_warned_of(draw):
-    with pytest.warns(UserWarning, match="random transform"):
-        from_tasks([Jittered(draw)], [Jittered(float)])
-    with warnings.catch_warnings(action="error"):
-        from_tasks([Jittered(float)], [Jittered(float)])
-        from_tasks([Jittered(draw)], [Jittered(float)], lazy=True)
+def test_a_random_transform_is_drawn_anew_without_being_asked(draw):
+    seen = []
+
+    class Watching(FineTune):
+        def loss(self, x, y):
+            seen.append(x.sum().item())
+            return super().loss(x, y)
+
+    scenario = from_tasks([Jittered(draw)], [Jittered(float)])
+    learn_tasks(Watching(epochs=2), scenario, device="cpu")
+    assert abs(seen[0] - seen[1]) > 0.01  # each epoch is one batch of the same rows
+    assert isinstance(scenario.test[0].x, torch.Tensor)
+
+
+def test_a_rare_transform_is_noticed_and_a_fixed_one_is_held_in_memory():
+    rare, fixed = Jittered(lambda: float(random.random() < 1e-4)), Jittered(float)
+    held = [isinstance(split_classes(data, fixed, 2).train[0].x, torch.Tensor) for data in (rare, fixed)]
+    assert held == [False, True]
+
+
+def sentences(offset=0):
+    """Rows of several lengths. The last token that is not padding tells the class."""
+    return [
+        {
+            "input_ids": [1] * (i % 3) + [2 + i % 2 + offset],
+            "attention_mask": [1] * (i % 3 + 1),
+            "label": i % 2,
+        }
+        for i in range(12)
+    ]
+
+
+def tiny_gpt():
+    hf = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 8,
+        "n_embd": 8,
+        "n_layer": 1,
+        "n_head": 1,
+        "n_positions": 8,
+        "initializer_range": 0.3,
+    }
+    torch.manual_seed(0)
+    config = hf.GPT2Config(**sizes, pad_token_id=7, bos_token_id=6, eos_token_id=6)
+    return hf.GPT2ForSequenceClassification(config).eval()
+
+
+@pytest.mark.parametrize("method", ["ewc", "derpp", "adaclair"])
+def test_a_tokenisers_dicts_reach_the_network_with_their_mask(method):
+    model, sets = tiny_gpt(), [sentences(), sentences(2)]
+    model.transformer.requires_grad_(method != "adaclair")
+    learner = METHODS[method](network=model, epochs=10, lr=0.03)
+    scenario = from_tasks(sets, sets, "domain", lazy=method == "derpp")
+    assert learn_tasks(learner, scenario, device="cpu")["accuracy"][0] == [1]
+    row = {key: torch.tensor([value]) for key, value in sets[0][0].items() if key != "label"}  # not padded
+    logits = learner.net.eval()(**row).logits
+    expected = (logits.mean if method == "adaclair" else logits).softmax(1)
+    torch.testing.assert_close(learner.predict(scenario.test[0].x[:1]).probabilities, expected)
+    torch.testing.assert_close(learner.predict(row).probabilities, expected)
+
+
+def test_dicts_come_as_rows_or_as_columns_and_bad_ones_are_named():
+    ids, mask = torch.arange(12).view(4, 3), torch.ones(4, 3).bool()
+    columns, y = {"input_ids": ids, "attention_mask": mask}, [0, 1, 2, 3]
+    rows = [{"input_ids": ids[i], "attention_mask": mask[i], "labels": y[i], "text": "?"} for i in range(4)]
+    pairs = [({"input_ids": ids[i], "attention_mask": mask[i]}, y[i]) for i in range(4)]
+    for data in (columns, y), columns | {"labels": y}, rows, pairs, Subset(rows, range(4)):
+        scenario = split_classes(data, data, 2)
+        assert scenario.problem.keys == tuple(columns)
+        assert torch.equal(scenario.train[1].x, torch.stack([ids, mask], 1)[2:])
+    for bad, message in ([{"input_ids": [1]}], "key 'labels'"), ([rows[0] | {"idx": 0}], "'idx'.*Remove"):
+        with pytest.raises(ValueError, match=message):
+            from_tasks([bad], [bad])
+
+
+def test_new_classes_stop_a_method_that_would_lose_them_unless_they_were_asked_for():
+    tasks = [(X[t == Y // 2], Y[t == Y // 2]) for t in range(2)]
+    for scenario in from_tasks(tasks, tasks), split_classes((X, Y), (X, Y), 2).limited(8):
+        with pytest.raises(ValueError, match="AdaCLAIR forgets old classes.*'exact'.*scenario='class'"):
+            learn_tasks(AdaCLAIR(), scenario)
+        learn_tasks(Replay(epochs=1), scenario, device="cpu")
+    learn_tasks(AdaCLAIR(epochs=1), from_tasks(tasks, tasks, "class"), device="cpu")
+    learn_tasks(AdaCLAIR(epochs=1), from_tasks([(X, Y)] * 2, [(X, Y)] * 2), device="cpu")  # no class is new
 
 
 def test_a_lazy_data_set_is_checked_before_training():

@@ -14,8 +14,10 @@ from clair_nb.continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
 from clair_nb.continual.scenarios import from_tasks
 from clair_nb.continual.task_loop import learn_tasks
 from clair_nb.continual.variational import BBB, VCL
+from clair_nb.convert import convert
 from clair_nb.experiments.methods import METHODS, make_learner
 from clair_nb.propagation import layers
+from clair_nb.propagation.moments import Moments
 from clair_nb.propagation.networks import paper_network
 
 QUICK = {"epochs": 5, "batch_size": 16, "lr": 0.01}
@@ -112,9 +114,45 @@ def test_a_checkpoint_and_a_pickle_go_on_as_the_learner_does():
         torch.testing.assert_close(each.state_dict(), learner.state_dict(), atol=0, rtol=0)
 
 
-def test_a_plain_module_that_ends_in_a_softmax_is_refused():
-    with pytest.raises(ValueError, match="must end in logits"):
-        learn_tasks(AdaCLAIR(network=nn.Sequential(nn.Linear(6, 4), nn.Softmax(1))), two_tasks(6))
+def deep(outputs):
+    hidden = (m for n in (6, 12, 12, 12) for m in (layers.Linear(n, 12, variance=1e-6), layers.Tanh()))
+    return nn.Sequential(*hidden, layers.Linear(12, outputs, variance=1e-6))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(Residual, (3, 9, 9)), (deep, (6,)), (lambda outputs: convert(Residual(outputs), 1e-6), (3, 9, 9))],
+)
+def test_the_predictive_variance_agrees_with_sampling(build, shape):
+    scenario = two_tasks(*shape, rows=16)
+    learner = AdaCLAIR(network=build, epochs=2, lr=0.01).start(scenario.problem)
+    learner.learn(task := scenario.train[1])
+    found = learner.predict(task.x)
+    with torch.no_grad(), layers.sampling(learner.net.eval()):
+        draws = torch.stack([learner.net(task.x)[:, task.outputs].double().softmax(1) for _ in range(200)])
+    ratio = found.variance / draws.var(0)[:, 0]
+    assert ratio.min() > 0.7 and ratio.max() < 1.4
+    learner.correlations = False
+    assert torch.equal((quick := learner.predict(task.x)).probabilities, found.probabilities)
+    assert not torch.allclose(quick.variance, found.variance, rtol=0.1, atol=0)
+
+
+def test_a_layer_that_takes_only_moments_keeps_its_one_pass():
+    class Doubled(nn.Module):
+        def forward(self, x):
+            return Moments(2 * x.mean, 4 * x.var)
+
+    learner = AdaCLAIR(network=nn.Sequential(layers.Linear(6, 4), Doubled()), **QUICK)
+    assert min(learn_tasks(learner, two_tasks(6), device="cpu")["variance"][-1]) > 0
+
+
+def test_weight_decay_leaves_the_variances_alone():
+    scenario, net = two_tasks(3, scenario="domain"), layers.Linear(3, 2)
+    plain, decayed = (BBB(network=net, epochs=1, weight_decay=d).start(scenario.problem) for d in (0, 1e3))
+    for learner in (plain, decayed):
+        learner.learn(scenario.train[0])
+    assert torch.equal(plain.net.log_variance, decayed.net.log_variance)
+    assert decayed.net.weight.abs().sum() < min(net.weight.abs().sum(), plain.net.weight.abs().sum())
 
 
 def test_defaults_follow_the_network_and_never_replace_a_given_value():

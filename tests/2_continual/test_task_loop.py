@@ -246,7 +246,6 @@ def test_predicting_disturbs_no_buffer_or_mode():
 
 
 @pytest.mark.parametrize("per_weight", [False, True])
-@pytest.mark.filterwarnings("ignore:weight_decay also pulls")
 def test_masked_means_stay_bit_identical(tiny, per_weight):
     learner = MasCLAIR(epochs=2, batch_size=8, layers="all", per_weight=per_weight, weight_decay=0.1)
     learner.start(tiny["domain"].problem).learn(tiny["domain"].train[0])

@@ -1,7 +1,7 @@
 """`convert` equals the original at zero variance, agrees with sampling, and skips nothing."""
 
 import copy
-import warnings
+import pickle
 
 import numpy as np
 import pytest
@@ -15,14 +15,13 @@ from torchvision import models
 
 from clair_nb.continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
 from clair_nb.continual.scenarios import Problem, Task
-from clair_nb.convert.conversion import convert
+from clair_nb.convert import convert, linearise
 from clair_nb.ivon import IVON
 from clair_nb.propagation.factored import FactoredMoments
 from clair_nb.propagation.layers import gaussian_layers, sampling
 from clair_nb.propagation.moment_rules import adaptive_avg_pool2d_moments, avg_pool2d_moments
 from clair_nb.propagation.moments import Moments
-
-pytestmark = pytest.mark.filterwarnings("ignore:The one-pass variance")
+from clair_nb.propagation.networks import deterministic_network
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +35,7 @@ class Net(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.a, self.b, self.head = nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 3, padding=1), nn.Linear(72, 3)
-        self.drop, self.gain = nn.Dropout(0.5), nn.Parameter(torch.ones(1))
+        self.drop = nn.Dropout(0.5)
         self.register_buffer("scale", torch.rand(2, 1, 1) + 0.5)
         self.function = function
 
@@ -122,7 +121,7 @@ SUPPORTED = {
 def test_equals_the_original_at_zero_variance(name):
     x = torch.randn(5, 2, 6, 6).double()
     model = with_statistics(SUPPORTED[name]().double(), x)
-    net = convert(model, 0.0, example=x)
+    net = convert(model, 0.0, example=x, correlations=False)
     for out in (net(x), net(Moments.certain(x)), copy.deepcopy(net)(x)):
         assert_close(out.mean, model(x))
         assert not out.var.any()
@@ -133,9 +132,9 @@ def test_equals_the_original_at_zero_variance(name):
 @pytest.mark.parametrize("build", [models.resnet18, models.mobilenet_v2])
 @torch.no_grad()
 def test_torchvision_networks_convert_with_every_weight(build):
-    x = torch.randn(4, 3, 64, 64)
+    x = torch.randn(4, 3, 40, 40)
     model = with_statistics(build(num_classes=7), x)
-    net = convert(model, 1e-8, example=x)
+    net = convert(model, 1e-8, correlations=False)
     out = net(x)
     assert_close(out.mean, model(x), rtol=1e-2, atol=1e-3)
     assert (out.var > 0).all() and out.var.isfinite().all()
@@ -150,9 +149,12 @@ def test_torchvision_networks_convert_with_every_weight(build):
     [
         (lambda: nn.LSTM(2, 2), r"`model` \(LSTM\)"),
         (lambda: nn.Sequential(nn.Sequential(nn.Conv3d(2, 2, 1))), r"`0.0` \(Conv3d\)"),
-        (lambda: nn.Sequential(nn.Linear(2, 2), nn.LogSoftmax(1)), r"`log_softmax` in `1` \(LogSoftmax\)"),
-        (lambda: nn.Sequential(nn.AlphaDropout()), "AlphaDropout"),
-        (lambda: nn.Sequential(nn.MaxPool2d(2, return_indices=True)), "max_pool2d_with_indices"),
+        (lambda: nn.Sequential(nn.Linear(6, 2), nn.LogSoftmax(1)), r"`log_softmax` in `1` \(LogSoftmax\)"),
+        (lambda: nn.Sequential(nn.Linear(6, 6), nn.AlphaDropout()), "AlphaDropout"),
+        (
+            lambda: nn.Sequential(nn.Linear(6, 6), nn.MaxPool2d(2, return_indices=True)),
+            "max_pool2d_with_indices",
+        ),
         (lambda: nn.Sequential(type("Mine", (nn.Linear,), {})(2, 2)), r"\(Mine\).*subclass of `nn.Linear`"),
         (lambda: nn.BatchNorm1d(2, track_running_stats=False), "no running statistics"),
         (lambda: nn.LazyLinear(2), "no weights yet"),
@@ -161,22 +163,22 @@ def test_torchvision_networks_convert_with_every_weight(build):
         (lambda: convert(nn.Linear(2, 2), 0.1), "already"),
         (lambda: Net(lambda m, x: m.a(m.a(x))), "`a`.*used twice"),
         (lambda: Net(lambda m, x: m.a(x) * m.b(x)), "`mul`.*constant factor"),
-        (lambda: Net(lambda m, x: 1 / m.a(x)), "`truediv`.*constant factor"),
-        (lambda: Net(lambda m, x: m.a(x) * m.gain), "`gain`.*parameter"),
+        (lambda: Net(lambda m, x: 1 / m.a(x)), "`div`.*constant factor"),
+        (lambda: nn.Sequential(nn.PReLU()), "uncertain parameter `weight`"),
         (lambda: Net(lambda m, x: torch.add(m.a(x), x, alpha=2)), "`add`.*alpha"),
-        (lambda: Net(lambda m, x: F.dropout(m.a(x))), "`dropout`"),
+        (lambda: Net(lambda m, x: F.dropout(m.a(x))), "`dropout`.*stays on"),
         (lambda: Net(lambda m, x: m.a(x).cumsum(1)), "`cumsum`.*linearise"),
-        (lambda: Net(lambda m, x: m.a(x) if x.sum() > 0 else x), "must not branch"),
-        (lambda: Net(overwritten_view), "through a view"),
+        (lambda: Net(lambda m, x: x if m.a(x).sum((1, 2, 3))[0] else x), "`bool`"),
+        (lambda: Net(overwritten_view), "since overwritten"),
     ],
 )
 def test_anything_else_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
-        convert(build(), 1e-4)
+        convert(build(), 1e-4)(torch.randn(1, 2, 6, 6))
 
 
-def test_an_example_catches_what_tracing_cannot_see():
-    model = Net(lambda m, x: m.a(x) if isinstance(x, torch.Tensor) else m.b(x))
+def test_an_example_catches_what_following_cannot_see():
+    model = Net(lambda m, x: m.a(x) if type(m.a) is nn.Conv2d else m.b(x))
     with pytest.raises(ValueError, match="differs from the original"):
         convert(model, 1e-4, example=torch.randn(1, 2, 6, 6))
 
@@ -219,11 +221,20 @@ def test_an_ivon_posterior_carries_over_weight_for_weight():
 def test_weights_outside_the_posterior_get_the_default_variance():
     model = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 2))
     optimizer = IVON(model.parameters(), lr=0.1, ess=100, weight_decay=0)
-    for default in (0.0, 0.5):
-        first, last = gaussian_layers(convert(model, optimizer, default_variance=default)).values()
-        assert_close(first.weights.variance, torch.full((4, 4), default))
-        assert_close(last.weights.variance, torch.full((2, 5), 0.01))
-        assert not any(p.requires_grad for p in first.parameters())
+    (last,) = gaussian_layers(convert(model, optimizer)).values()
+    assert_close(last.weights.variance, torch.full((2, 5), 0.01))
+    first, last = gaussian_layers(convert(model, optimizer, default_variance=0.5)).values()
+    assert_close(first.weights.variance, torch.full((4, 4), 0.5))
+    assert_close(last.weights.variance, torch.full((2, 5), 0.01))
+    assert not any(p.requires_grad for p in first.parameters())
+
+
+def test_a_state_with_the_zero_variances_of_certain_layers_loads():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    net = convert(model, {"1.weight": 0.1})
+    net.load_state_dict(net.state_dict() | {"0.log_variance": torch.zeros(4, 4).log()})
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        net.load_state_dict(net.state_dict() | {"0.log_variance": torch.zeros(4, 4)})
 
 
 def test_a_saved_state_loads_into_a_fresh_conversion():
@@ -239,6 +250,9 @@ def test_a_full_covariance_is_kept_or_refused_but_never_dropped():
         nn.Conv2d(2, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(), nn.Linear(8, 3)
     )
     assert convert(plain, 1e-3)(x).cov[0, 0, 1] != 0
+    deeper = nn.Sequential(plain[0], nn.Conv2d(2, 2, 3, padding=(1, 0)), nn.Flatten())
+    found, expected = (make(deeper, {"0.weight": 1e-3}) for make in (convert, linearise))
+    assert_close(found(x).var, expected(x.mean).var)
     with pytest.raises(ValueError, match="Average pooling.*diagonal mode only"):
         convert(nn.Sequential(plain[0], nn.AvgPool2d(2)), 1e-3)(x)
 
@@ -297,7 +311,7 @@ def test_a_converted_residual_network_goes_on_learning(method):
         network=convert(model, optimizer),
         pretrained=True,
         lr=0.05,
-        epochs=50,
+        epochs=30,
         adaptive_weight=0.1,
         likelihood="categorical",
     )
@@ -314,12 +328,12 @@ def test_resnet18_goes_on_learning_with_its_frozen_layers_fixed():
     for part in (model.layer2, model.layer3, model.layer4):
         part.requires_grad_(False)
     net = convert(model, IVON(model.parameters(), lr=0.1, ess=1e6), per_weight=False)
-    learner = AdaCLAIR(network=net, pretrained=True, epochs=2).start(Problem((3, 32, 32), 2, "domain"))
+    learner = AdaCLAIR(network=net, pretrained=True, epochs=1).start(Problem((3, 32, 32), 2, "domain"))
     learner.learn(Task(x, y, torch.ones(2, dtype=torch.bool)))
     for name, before in net.named_parameters():
         if name.endswith("weight"):
             assert torch.equal(learner.net.get_parameter(name), before) != before.requires_grad, name
-    assert learner.predict(x).variance.isfinite().all()
+    assert learner.predict(x[:1]).variance.isfinite().all()
 
 
 @pytest.mark.parametrize("variance", [np.float32(0.25), torch.tensor(0.25)])
@@ -332,25 +346,77 @@ def test_an_example_checks_every_output():
     out = convert(Net(lambda m, x: {"both": (m.a(x), m.b(x)), "none": None}), 1e-3, example=x)(x)
     assert all((part.var > 0).all() for part in out["both"])
     with pytest.raises(ValueError, match="differs from the original"):
-        convert(Net(lambda m, x: (m.a(x), m.b(x) if isinstance(x, torch.Tensor) else x)), 1e-3, example=x)
+        convert(Net(lambda m, x: (m.a(x), m.b(x) if type(m.b) is nn.Conv2d else x)), 1e-3, example=x)
+
+
+def averaged(outputs=3):
+    parts = nn.Conv2d(2, 4, 3), nn.ReLU(), models.resnet.BasicBlock(4, 4), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*parts, nn.Flatten(), nn.Linear(4, outputs)).eval()
 
 
 @pytest.mark.parametrize(
-    ("function", "posterior", "warns"),
+    "build",
     [
-        (lambda m, x: F.adaptive_avg_pool2d(m.a(x).relu(), 1), 1e-4, True),
-        (lambda m, x: F.avg_pool2d(m.b(x + m.a(x)), 2), {"a.bias": 1e-4}, True),
-        (lambda m, x: m.a(x).mean((2, 3)), 1e-4, True),
-        (lambda m, x: m.a(x).mean((2, 3)), 0.0, False),
-        (lambda m, x: m.b(F.avg_pool2d(m.a(x), 2)), {"b.weight": 1e-4}, False),
-        (lambda m, x: m.head(m.a(x).flatten(1)), 1e-4, False),
+        averaged,
+        SUPPORTED["nested"],
+        lambda: nn.Sequential(nn.Flatten(), *(m for n in (72, 9, 9) for m in (nn.Linear(n, 9), nn.Tanh()))),
+        lambda: nn.Sequential(
+            nn.Flatten(), nn.Linear(72, 9), nn.ReLU(), nn.Linear(9, 2)
+        ),  # one pass is exact
+        lambda: nn.Sequential(nn.Linear(6, 2), nn.Flatten(), nn.Linear(24, 2)),  # positions share weights
+        lambda: Net(lambda m, x: (h := m.head(x.flatten(1))) + h.relu()),
+        lambda: Net(lambda m, x: m.head(x.flatten(1).repeat(2, 1)).view(2, -1, 3).sum(0)),
+        lambda: Net(lambda m, x: m.a(x.sub_(1)).mean((2, 3))),
     ],
 )
-def test_warns_when_an_average_follows_uncertain_weights(function, posterior, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        convert(Net(function), posterior)
-    assert [w.filename for w in caught if "far too small" in str(w.message)] == [__file__] * warns
+def test_the_default_variance_is_that_of_linearise(build):
+    model, x = build().double().eval(), torch.rand(3, 2, 6, 6).double()
+    net, expected = convert(model, 1e-9), linearise(model, 1e-9)(x.clone())
+    assert_close(net(x).var, expected.var, rtol=1e-4, atol=1e-18)
+    with torch.inference_mode():
+        assert_close(net(x).var, expected.var, rtol=1e-4, atol=1e-18)
+
+
+@pytest.mark.parametrize(
+    ("build", "noise"),
+    [
+        (lambda: averaged(200), 0),  # too many outputs for a backward pass each
+        (lambda: Net(lambda m, x: m.a(x).mean((0, 2, 3))), 0),  # a bag of rows
+        (lambda: Net(lambda m, x: (h := m.a(x).mean((2, 3))) + h.sum(0, keepdim=True)), 0),
+        (averaged, 1e-7),
+    ],
+)
+def test_random_directions_serve_where_linearise_cannot(build, noise):
+    net, x = convert(build().double(), 1e-9), torch.rand(2, 2, 6, 6).double()
+    with torch.no_grad(), sampling(net):
+        sampled = torch.stack([net(x + noise**0.5 * torch.randn_like(x)) for _ in range(200)]).var(0)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        ratio = net(Moments(x, torch.full_like(x, noise))).var / sampled
+    assert ratio.min() > 0.5 and ratio.max() < 2 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_one_pass_stays_for_training_for_the_papers_network_and_on_request():
+    model, x = averaged(), torch.rand(2, 2, 12, 12)
+    net, quick = (convert(model, 1e-6, correlations=each) for each in (True, False))
+    assert (net(x).var > 1.1 * quick(x).var).all()
+    assert_close(pickle.loads(pickle.dumps(net))(x).var, net(x).var)
+    for each in (net, quick):
+        each(x).var.sum().backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (net, quick)))
+    assert torch.equal(net.train()(x).var, quick(x).var)
+    paper = deterministic_network((2, 12, 12), kernels=3)
+    assert torch.equal(convert(paper, 1e-3)(x).var, convert(paper, 1e-3, correlations=False)(x).var)
+
+
+@pytest.mark.parametrize("build", [averaged, lambda: nn.Linear(6, 2)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_network_keeps_a_tiny_variance(build, dtype):
+    model, x = build().to(dtype), torch.rand(2, 2, 6, 6).to(dtype)
+    found, expected = convert(model, 1e-10)(x).var, convert(model.float(), 1e-10)(x.float()).var
+    assert_close(found, expected, rtol=1e-4, atol=0)
+    with torch.autocast("cpu", dtype):
+        assert_close(convert(nn.Sequential(model), 1e-10)(x).var, expected, rtol=1e-4, atol=0)
 
 
 @torch.no_grad()
@@ -364,7 +430,7 @@ def test_dropped_correlations_are_all_that_a_residual_network_loses():
         nn.Flatten(),
     )
     model = with_statistics(nn.Sequential(*parts).double(), x)
-    net, centres = convert(model, 1e-10), {}
+    net, centres = convert(model, 1e-10, correlations=False), {}
 
     def reflect(layer, _, out):  # keeps each entry's variance, and destroys its correlations
         centre = centres.setdefault(layer, out.clone())

@@ -18,8 +18,7 @@ from ._backbones import Backbone
 from ._discriminant import Discriminant
 from ._mixture import Mixture
 from ._model import Model, Solution
-from ._tables import Schema
-from .class_statistics import Feature
+from ._tables import table_features
 from ..core.extras import require
 from ..core.storage import atomic_write
 
@@ -131,31 +130,6 @@ def _probabilities(x: _Value, solution: Solution, priors: np.ndarray) -> _Value:
     return log_p("Softmax", axis=1)
 
 # %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #efbd7fa9
-def _table(graph: _Graph, schema: Schema, features: tuple[Feature, ...]) -> tuple[_Value, dict[str, Any]]:
-    "The `features` of a table, and the columns of each input."
-    kinds = schema.kinds()
-    text = [column for column in schema.columns if kinds.get(column) == "text"]
-    numbers = [column for column in schema.columns if kinds.get(column) != "text"]
-    blocks = [graph.input("numbers", "DOUBLE", ["rows", len(numbers)])] if numbers else []
-    made = [Feature(column) for column in numbers]
-    cells = graph.input("text", "STRING", ["rows", len(text)]) if text else None
-    for j, column in enumerate(text):
-        assert cells is not None
-        made += (own := [feature for feature in features if feature.column == column and feature.category])
-        codes: dict[str, Any] = {
-            "keys_strings": [feature.category for feature in own],
-            "values_int64s": range(len(own)),
-        }
-        code = cells.columns([j])("LabelEncoder", domain="ai.onnx.ml", default_int64=-1, **codes)
-        blocks.append(code("Equal", np.arange(len(own))).cast("DOUBLE"))
-    position = {feature: j for j, feature in enumerate(made)}
-    x = blocks[0]("Concat", *blocks[1:], axis=1).padded(0.0)
-    return x.columns([position.get(feature, len(made)) for feature in features]), {
-        "numbers": numbers,
-        "text": text,
-    }
-
-
 def _resized(images: _Value, size: int, crop: float | None) -> _Value:
     x = images("Transpose", perm=[0, 3, 1, 2]).cast("FLOAT")("Div", np.float32(255))
     if crop is not None:
@@ -210,7 +184,7 @@ def write_onnx(path: str | Path, model: Model, solution: Solution, priors: np.nd
     assert model.backbone is not None
     graph, columns = _Graph(), dict[str, Any]()
     if model.schema:
-        x, columns = _table(graph, model.schema, solution.features)
+        x, columns = table_features(graph, model.schema, solution.features)
     else:
         x = _images(graph, model.backbone)
     p = _probabilities(x, solution, solution.linear.counts if priors is None else priors)

@@ -17,21 +17,19 @@ from scipy.special import logsumexp, softmax
 
 from ._abstention import novelty
 from ._backbones import Backbone
-from ._csv_cells import fold
+from ._columns import as_labels, fold
 from ._discriminant import WIDE, Discriminant, solve, tune
-from ._labels import as_labels
-from ._lessons import Lesson, check_count, row_hashes
+from ._lessons import Lesson, check_count, row_hashes, schema_of, tally_of, with_roles
 from ._mixture import Clusters, Mixture, choose, cluster, mix
 from ._rare_values import Counted, split_rare
 from ._sources import Source, open_source
 from clair_nb.classifier._tables import (
+    LARGEST,
     Schema,
     Sentences,
     Table,
-    check_finite,
     from_numbers,
     some_of,
-    suspect_columns,
 )
 from clair_nb.classifier.class_statistics import (
     ClassStatistics,
@@ -80,6 +78,10 @@ class Solution:
         return novelty(self.linear, x[:, : len(self.linear.features)], density)
 
 # %% ../../nbs/9_internals/5_classifier/65_model.ipynb #227c50e1
+def _unpickled(columns: Sequence[str], named: bool, **fields: Any) -> Lesson:
+    return Lesson(schema=Schema(dict.fromkeys(columns, "numbers"), named) if columns else None, **fields)
+
+
 class Model:
     "A backbone and lessons, which never change, and whatever has been worked out from them."
 
@@ -90,16 +92,19 @@ class Model:
         self.clusters = [clusters for lesson in lessons for clusters in lesson.clusters]
         features = _common_features([lesson.statistics for lesson in lessons])
         check_count(len(lessons))
-        own = features if backbone and backbone.name == "none" else ()  # a network's outputs are not columns
-        columns = lessons[0].columns if lessons else ()
-        self.schema = Schema(columns, lessons[0].named, own) if columns else None
+        self.schema = schema_of(lessons)
+        self.features = features
         self.width = len(features)
         self.tunings: dict[float | None, tuple[Any, ...]] = {}
         self.solved: dict[tuple[Any, ...], Solution] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        "What release 0.1 had worked out is worked out again."
-        vars(self).update(state if "learnt" in state else vars(Model(state["backbone"], state["lessons"])))
+        "Lessons that were pickled before they had a schema get one, and all is worked out again."
+        if "features" not in state:
+            lessons = [_unpickled(**vars(lesson)) for lesson in state["lessons"]]
+            table = state["backbone"] and state["backbone"].name == "none"
+            state = vars(Model(state["backbone"], with_roles(lessons) if table else lessons))
+        vars(self).update(state)
 
     @property
     def boundary(self) -> str:
@@ -149,12 +154,11 @@ class Model:
         p[:, at] = self.discriminant(shrinkage).probabilities(x, self.prior_weights(priors))
         return p
 
-    def open(self, X: Any, y: Any, labelled: bool, learning: bool = False) -> Source:
+    def open(self, X: Any, y: Any, labelled: bool, **wishes: Any) -> Source:
         label = next((one.label_column for one in reversed(self.lessons) if one.label_column), "label")
         text = next((one.sentence_column for one in reversed(self.lessons) if one.sentence_column), None)
-        return open_source(
-            X, y, labelled, self.labels, learning, schema=self.schema, label=label, sentences=text
-        )
+        known = {"schema": self.schema, "features": self.features, "classes": self.labels}
+        return open_source(X, y, labelled, label=label, sentences=text, **known, **wishes)
 
     def ready(self, backbone: Backbone, device: str = "cpu") -> Backbone:
         backbone.ready(device, self.lessons[0].statistics.means if self.lessons else None)
@@ -202,16 +206,20 @@ def _as_table(inputs: Any, backbone: Backbone, schema: Schema | None, before: in
     if not isinstance(inputs, Table):
         if backbone.name == "module" and (isinstance(inputs, list) or inputs.ndim > 2):
             return None
-        inputs = from_numbers(inputs)
-    table = schema.match(inputs) if schema else inputs
-    check_finite(table, before)
-    return table
+        inputs = from_numbers(inputs, schema)
+    if (bad := np.argwhere(np.abs(inputs.numbers) > LARGEST)).size:
+        row, j = bad[0]
+        raise ValueError(
+            f"Row {before + row + 1} has {inputs.numbers[row, j]} in column {inputs.numeric[j]!r}. "
+            f"Values must be finite, and below {LARGEST:g}."
+        )
+    return inputs
 
 
 def _through(backbone: Backbone, inputs: Any, table: Table | None, model: Model, seen: Any) -> np.ndarray:
     "The features that a network gives for `inputs`."
     if table is not None and isinstance(inputs, Table):
-        order = model.schema.columns if model.schema else table.columns
+        order = (model.schema or table.schema).columns
         if others := [column for column in order if column not in table.numeric]:
             raise ValueError(f"A module takes numbers, but the column {others[0]!r} holds none.")
         inputs = table.numbers[:, [table.numeric.index(column) for column in order]]
@@ -233,12 +241,6 @@ def digest_batch(
     model: Model, backbone: Backbone, inputs: Any, labels: np.ndarray, before: int, curved: bool
 ) -> Piece:
     table = _as_table(inputs, backbone, model.schema, before)
-    if not before and table is not None and table.named and (suspects := suspect_columns(table)):
-        warnings.warn(
-            f"These columns look like times or row ids: {some_of(suspects)}. If classes arrive at "
-            "different times, the model will rely on them. Start again without them (--ignore).",
-            stacklevel=4,
-        )
     rows: list[bytes] = []
     if backbone.name == "none" and table is not None:
         x, rows = table.encode(features := table.features()), list(table.row_bytes())
@@ -246,14 +248,14 @@ def digest_batch(
         backbone.check_reads(inputs, before, learning=True)
         x = _through(backbone, inputs, table, model, rows)
         features = _numbered(x.shape[1])
-    columns, named = ((), False) if table is None else (table.columns, table.named)
+    schema = None if table is None else table.schema
     if model.schema and backbone.name == "module":
-        columns = model.schema.columns  # the order in which the module reads them
+        schema = model.schema  # in the order in which the module reads the columns
     hashes, at = (
         row_hashes(rows, labels),
         [j for j, feature in enumerate(features) if feature.kind == "number"],
     )
-    lesson = Lesson("", summarise(x, labels, features), sum(hashes) % 2**256, frozenset(), columns, named)
+    lesson = Lesson("", summarise(x, labels, features), sum(hashes) % 2**256, frozenset(), schema)
     return Piece(
         replace(lesson, sentence_column=inputs.column if isinstance(inputs, Sentences) else None),
         np.array([value >> 192 for value in hashes], dtype=np.uint64),
@@ -277,14 +279,15 @@ def _clustered(batches: Sequence[Any], hashes: np.ndarray) -> Clusters:
 def lesson_from(pieces: Iterable[Piece], source: Source) -> Lesson:
     "The lesson that `pieces` of `source` add up to."
     so_far: list[ClassStatistics] = []
-    fingerprint, hashes, kept = 0, [], []
+    fingerprint, hashes, kept, tally = 0, [], [], tally_of(np.zeros(0))
     for lesson, own, numbers in pieces:
-        if so_far and not lesson.columns and lesson.statistics.features != so_far[0].features:
+        if so_far and not lesson.schema and lesson.statistics.features != so_far[0].features:
             raise ValueError("The backbone must give the same number of features for every input.")
         so_far, fingerprint = (
             [pool([*so_far, lesson.statistics])],
             (fingerprint + lesson.fingerprint) % 2**256,
         )
+        tally += tally_of(own)
         if numbers:
             hashes.append(own)
             kept.append(numbers)
@@ -294,6 +297,7 @@ def lesson_from(pieces: Iterable[Piece], source: Source) -> Lesson:
         statistics=so_far[0],
         fingerprint=fingerprint,
         label_column=source.label_column,
+        tally=tally,
         clusters=(_clustered(kept, np.concatenate(hashes)),) if kept else (),
     )
 
@@ -342,7 +346,7 @@ def check_compatible(ours: Model, theirs: Model) -> None:
     if not a.matches(b) or a.name != "none" and ours.width != theirs.width:
         raise ValueError(f"The models have different backbones: the weights or outputs of {a.name!r} differ.")
     if ours.schema and theirs.schema:
-        ours.schema.check_agrees(theirs.schema)
+        schema_of([*ours.lessons, *theirs.lessons])
         if a.name == "module" and ours.schema.columns != theirs.schema.columns:
             raise ValueError("The models gave their columns to the backbone in different orders.")
     if isinstance(ours.labels[0], str) != isinstance(theirs.labels[0], str):

@@ -17,8 +17,9 @@ from filelock import FileLock, Timeout
 
 from ._abstention import Calibration
 from ._backbones import Backbone, _networks, digest_of
-from ._lessons import Lesson, check_count
+from ._lessons import BUCKETS, Lesson, check_count, with_roles
 from ._mixture import Clusters
+from ._tables import Schema
 from .class_statistics import ClassStatistics, Feature, _check_size, _numbered
 from ..core.storage import read_tensors, write_tensors
 
@@ -41,9 +42,15 @@ def _put_lesson(lesson: Lesson, at: str, arrays: _Arrays) -> dict[str, Any]:
         clusters.append({"key": f"{one.key:016x}", **_put(one.halves, f"{at}.{j}", arrays)})
     if lesson.rows is not None:
         arrays[f"{at}.rows"] = lesson.rows
+    if lesson.tally is not None:
+        arrays[f"{at}.tally"] = lesson.tally.astype(np.uint8 if lesson.tally.max() < 256 else np.int64)
+    schema = lesson.schema or Schema({}, False)
     return _put(lesson.statistics, at, arrays) | {
         "name": lesson.name,
-        "columns": lesson.columns if lesson.named else len(lesson.columns),
+        "columns": list(schema.roles) if schema.named else len(schema.roles),
+        "roles": {name: role for name, role in schema.roles.items() if role != "numbers"},
+        "kept": sorted(schema.kept),
+        "hosts": lesson.hosts,
         "label_column": lesson.label_column,
         "sentence_column": lesson.sentence_column,
         "declared": lesson.declared,
@@ -96,19 +103,22 @@ def _get_clusters(record: Mapping[str, Any], at: str, arrays: _Arrays) -> Cluste
 
 def _get_lesson(record: Mapping[str, Any], at: str, arrays: _Arrays) -> Lesson:
     columns, named = record["columns"], isinstance(record["columns"], list)
-    _check_size(len(columns) if named else columns)
+    _check_size(0 if named else columns)
+    roles = dict.fromkeys(columns if named else map(str, range(columns)), "numbers") | record.get("roles", {})
+    tally = arrays[f"{at}.tally"].astype(np.int64).reshape(BUCKETS) if f"{at}.tally" in arrays else None
     return Lesson(
         record["name"],
         _get(record, at, arrays),
         int(record["fingerprint"], 16),
         frozenset(int(part, 16) for part in record["parts"]),
-        tuple(columns if named else map(str, range(columns))),
-        named,
+        Schema(roles, named, frozenset(record.get("kept", ()))) if roles else None,
         record["label_column"],
         record.get("sentence_column"),
         tuple(record.get("declared", ())),
         tuple(_get_clusters(one, f"{at}.{j}", arrays) for j, one in enumerate(record.get("clusters", ()))),
         arrays.get(f"{at}.rows"),
+        tally,
+        record.get("hosts", {}),
     )
 
 
@@ -123,6 +133,8 @@ def read_model(path: str | Path) -> tuple[Backbone | None, list[Lesson], dict[st
         backbone = document["backbone"] and Backbone(**document["backbone"])
         if backbone and backbone.name == "conv":
             backbone.network = _networks().Conv(arrays["kernels"])
+        if backbone and backbone.name == "none" and version < 3:
+            lessons = with_roles(lessons)
         extra = {key: document[key] for key in ("settings", "tuning")}
         if version == 1 and any(f.kind == "category" for one in lessons for f in one.statistics.features):
             extra["tuning"] = None  # it was chosen with rare values in the Gaussian

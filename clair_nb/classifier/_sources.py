@@ -11,10 +11,11 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from itertools import islice
@@ -24,11 +25,11 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from ._file_rows import check_path
-from ._labels import warn_of_labels
-from ._tables import Sentences, Table, frame_tables, quoted
+from ._columns import is_identifier, label_fault
+from ._file_rows import check_path, frame_grid, parquet_parts
+from ._tables import Schema, Sentences, Table, from_numbers, option, quoted
 from .class_statistics import _check_size
-from .csv_files import CsvFile, _CsvReader
+from .csv_files import CsvFile, _Context, _listed, _Reader
 from .image_files import _MAX_PIXELS, _label, is_image_file, list_images
 
 # %% ../../nbs/9_internals/5_classifier/35_sources.ipynb #023ff2f8
@@ -40,6 +41,7 @@ class Source:
     size: int | None = None
     path: Path | None = None
     label_column: str | None = None
+    label_name: str = ""  # of a series
     spelt: bool = False  # the labels are names of folders, though there is no `path`
     holds_labels: bool = False  # whether or not they were asked for
 
@@ -199,22 +201,48 @@ def _dataset_batches(data: Any, labelled: bool) -> Iterator[tuple[Any, np.ndarra
 
 
 def _as_frame(X: Any) -> Any:
-    "Other tables with named columns, as a data frame. As arrays they would be matched by position."
+    "Other tables with named columns or with text, as a data frame."
     import pandas as pd
 
     if isinstance(X, np.ndarray) and X.dtype.names:
         return pd.DataFrame(X)
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
         return pd.DataFrame({name: np.asarray(X[name]) for name in getattr(X, "column_names", X.columns)})
-    return X
+    mixed = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU"
+    rows = (row for row in X if isinstance(row, list | tuple)) if isinstance(X, list) else X if mixed else ()
+    return pd.DataFrame(X) if any(isinstance(cell, str) for row in rows for cell in row) else X
 
 
-def _from_memory(X: Any, y: Any, labelled: bool, learning: bool = False) -> Source:
+def _frame_reader(frame: Any, size: int, model: _Context) -> _Reader:
+    "Any label of a frame is a name, such as the year 2020. Only 0, 1, ... in that order are positions."
+    grid, known = frame_grid(frame, size), model.schema
+    positions, texts = (
+        [*map(str, range(frame.shape[1]))],
+        all(isinstance(label, str) for label in frame.columns),
+    )
+    if len({*grid.header}) < len(positions) and not texts:
+        warnings.warn("A column's label appears twice, so columns are matched by position.", stacklevel=2)
+        grid.header = positions
+    named = grid.named = texts or grid.header != positions
+    if known and named and not known.named:
+        how = (
+            "the labels 0, 1, ... are taken as positions"
+            if {*grid.header} == {*positions}
+            else "columns are matched by position"
+        )
+        warnings.warn(f"The model has no column names, so {how}.", stacklevel=2)
+    if known and not (named and known.named) and {*grid.header} != {*known.roles}:
+        grid.header = list(known.by_position(len(positions)))
+    return _Reader(CsvFile(""), model, False, grid)
+
+
+def _from_memory(X: Any, y: Any, labelled: bool, model: _Context) -> Source:
     import pandas as pd  # these take over a second, and a file needs none of them
     from scipy import sparse
     from sklearn.utils import check_array, column_or_1d
 
     X, y = list(X) if isinstance(X, Iterator) else _as_frame(_numpy(X)), _numpy(y)
+    name = str(getattr(y, "name", None) or "")
     if isinstance(y, pd.Series) and not isinstance(y.dtype, np.dtype):
         y = y.to_numpy(object)  # scikit-learn would turn nullable integers into floats
     if labelled and y is None:
@@ -224,7 +252,7 @@ def _from_memory(X: Any, y: Any, labelled: bool, learning: bool = False) -> Sour
     inputs: Iterator[Any]
     if isinstance(X, pd.DataFrame) and X.size:
         count, size = len(X), _batch_size(X.shape[1:])
-        inputs = frame_tables(X, size, learning)
+        inputs = (table for table, _ in _frame_reader(X, size, model))
     elif _is_picture(first) or _is_torch(first, "Tensor") or np.ndim(first) > 1:
         items, count = list(X), len(X)
         size = 1024 if (sentences := _are_sentences(items)) else 64
@@ -242,44 +270,67 @@ def _from_memory(X: Any, y: Any, labelled: bool, learning: bool = False) -> Sour
     y = column_or_1d(np.array(y, dtype=object) if mixed else y, warn=True)
     if len(y) != count:
         raise ValueError(f"X has {count} rows, but y has {len(y)} labels.")
-    return Source(zip(inputs, (y[i : i + size] for i in range(0, count, size)), strict=True), count)
+    return Source(
+        zip(inputs, (y[i : i + size] for i in range(0, count, size)), strict=True), count, label_name=name
+    )
 
 # %% ../../nbs/9_internals/5_classifier/35_sources.ipynb #48cc39b0
-def _watching(source: Source, known: Sequence[Any]) -> Source:
-    "`source`, which after its last batch warns of labels that may not be classes."
+def _array_schema(x: np.ndarray, keep: Collection[str]) -> Schema | None:
+    "For an array that begins with `x`, if some of its columns are identifiers, but not all."
+    whole = np.flatnonzero((x[:20] == np.round(x[:20])).all(axis=0)) if x.dtype.kind != "b" else ()
+    found = [str(j) for j in whole if str(j) not in keep and is_identifier("", x[:, j].astype(float))]
+    if not 0 < len(found) < x.shape[1]:
+        return None
+    for name in found:
+        advice = f"To learn it all the same, pass {option('keep', name)}."
+        warnings.warn(f"The column {name} looks like an identifier, and is left out. {advice}", stacklevel=2)
+    return Schema({str(j): "unused" if str(j) in found else "numbers" for j in range(x.shape[1])}, False)
 
-    def batches() -> Iterator[tuple[Any, np.ndarray | None]]:
-        counts: Counter[Any] = Counter()
-        for inputs, labels in source.batches:
-            yield inputs, labels
-            counts.update([] if labels is None else labels.tolist())
-        warn_of_labels(counts, known)
 
-    return replace(source, batches=batches())
+def _watched(source: Source, model: _Context) -> Iterator[tuple[Any, np.ndarray | None]]:
+    "Batches that no reader has surveyed: an array's first settles its schema, and the last the labels."
+    counts, schema, keep = Counter[Any](), None, _listed(model.keep)
+    for inputs, labels in source.batches:
+        if (
+            isinstance(inputs, np.ndarray)
+            and inputs.ndim == 2
+            and not model.schema
+            and model.keep is not None
+        ):
+            schema = schema if counts else _array_schema(inputs, keep)
+            inputs = from_numbers(inputs, schema) if schema else inputs
+        yield inputs, labels
+        counts.update([] if labels is None else labels.tolist())
+    if "label" not in keep and (fault := label_fault(counts, model.classes, source.label_name, True, False)):
+        raise ValueError(f"Cannot learn: {fault}, or insist with {option('keep', 'label')}.")
 
 
 def _check_options(file: CsvFile) -> None:
-    for option in fields(file)[1:]:
-        if (value := getattr(file, option.name)) != option.default and value != []:
-            flag = "no-header" if value is False else option.name.replace("_", "-")
-            raise ValueError(f"{file.path} is not a CSV file, so --{flag} does not apply to it.")
+    for each in fields(file)[1:]:
+        if (value := getattr(file, each.name)) != each.default and value != [] and each.name != "keep":
+            given = option(each.name, value if isinstance(value, bool) else ...)
+            raise ValueError(f"{file.path} is not a CSV file, so {given} does not apply to it.")
 
 
 def _has_columns(path: Path) -> bool:
-    return not (path.is_dir() or is_image_file(path) or path.suffix.lower() == ".npz")
+    return (
+        bool(parquet_parts(path))
+        if path.is_dir()
+        else not (is_image_file(path) or path.suffix.lower() == ".npz")
+    )
 
 
-def _without_columns(X: Any, y: Any, labelled: bool, learning: bool) -> Source:
+def _without_columns(X: Any, y: Any, labelled: bool, model: _Context) -> Source:
     if _is_torch(X, "Dataset", "DataLoader"):
         return Source(_dataset_batches(X, labelled), spelt=bool(_folder_names(X)), holds_labels=True)
     if not isinstance(X, CsvFile):
-        return _from_memory([X] if isinstance(X, Image.Image) else X, y, labelled, learning)
+        return _from_memory([X] if isinstance(X, Image.Image) else X, y, labelled, model)
     check_path(path := Path(X.path))
     _check_options(X)
     if path.is_dir():
         files, labels = list_images(path, labelled)
         in_folders = 2 * sum(Path(file).parent != path for file in files) > len(files)
-        return replace(_from_memory(files, labels, labelled), path=path, holds_labels=in_folders)
+        return replace(_from_memory(files, labels, labelled, model), path=path, holds_labels=in_folders)
     if not is_image_file(path):
         return _from_npz(path, labelled)
     if labelled:
@@ -287,21 +338,16 @@ def _without_columns(X: Any, y: Any, labelled: bool, learning: bool) -> Source:
     return Source([([str(path)], None)], 1, path)
 
 
-def open_source(
-    X: Any,
-    y: Any,
-    labelled: bool,
-    classes: Sequence[Any] = (),  # those that the model has
-    learning: bool = False,
-    **context: Any,  # what else the model knows of a file's columns
-) -> Source:
-    "The source that `X` stands for."
+def open_source(X: Any, y: Any, labelled: bool, **context: Any) -> Source:
+    "The source that `X` stands for. The `context` is what the model knows."
+    model = _Context(**context)
     X = CsvFile(Path(X)) if isinstance(X, str | os.PathLike) else X
     if y is not None and (isinstance(X, CsvFile) or _is_torch(X, "Dataset", "DataLoader")):
         raise ValueError("A file, folder or data set holds its own labels, so y must be None.")
     if isinstance(X, CsvFile) and _has_columns(Path(X.path)):
-        spelt = [label for label in classes if isinstance(label, str)]
-        reader = _CsvReader(X, labelled, classes=spelt, learning=learning, **context)
-        return Source(reader, reader.size, reader.path, reader.label, holds_labels=reader.holds_labels)
-    source = _without_columns(X, y, labelled, learning)
-    return _watching(source, classes) if learning else source
+        reader = _Reader(X, model, labelled)
+        return Source(reader, reader.size, Path(X.path), reader.label, holds_labels=reader.holds_labels)
+    if isinstance(X, CsvFile) and model.keep is not None:
+        model = replace(model, keep=_listed(model.keep) + _listed(X.keep))
+    source = _without_columns(X, y, labelled, model)
+    return replace(source, batches=_watched(source, model)) if model.learning else source

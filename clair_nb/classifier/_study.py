@@ -10,7 +10,7 @@ import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from ._backbones import Backbone
-from ._labels import as_labels
-from ._lessons import Lesson, row_hashes
+from ._columns import as_labels
+from ._lessons import Lesson, row_hashes, sharing
 from clair_nb.classifier._model import (
     Model,
     Piece,
@@ -31,14 +31,14 @@ from clair_nb.classifier._model import (
     digest_batch,
     lesson_from,
 )
-from ._tables import Sentences, Table, some_of
+from ._tables import Sentences, Table, option, some_of
 from .image_files import read_image
 
 # %% ../../nbs/9_internals/5_classifier/70_study.ipynb #fe7a2184
 def _contents(inputs: Any, table: Table | None) -> Iterator[bytes]:
     if table is not None:  # a column that was empty last week must not change last week's keys
-        numbers = np.full((len(table), len(table.columns)), np.nan, "<f8")
-        at = {column: j for j, column in enumerate(sorted(table.columns))}
+        numbers = np.full((len(table), len(table.schema.columns)), np.nan, "<f8")
+        at = {column: j for j, column in enumerate(sorted(table.schema.columns))}
         numbers[:, [at[c] for c in table.numeric]] = np.where(
             np.isnan(table.numbers), np.nan, table.numbers + 0
         )
@@ -81,8 +81,8 @@ class _Sieve:
     def __init__(self, model: Model):
         if blind := [lesson.name for lesson in model.lessons if lesson.rows is None]:
             raise ValueError(
-                f"Cannot tell what is new: the lesson(s) {some_of(blind)} were learnt without --new-only, "
-                "and kept no hashes of their rows. Forget them, and learn their data again with it."
+                f"Cannot tell what is new: the lesson(s) {some_of(blind)} were learnt without "
+                f"{option('new_only')}. Forget them, and learn their data again with it."
             )
         self.keys = {lesson.name: lesson.rows for lesson in model.lessons if lesson.rows is not None}
         self.unmet = Counter(key for keys in self.keys.values() for key in keys.tolist())
@@ -103,7 +103,7 @@ class _Sieve:
             ]
             warnings.warn(
                 f"{len(old):,} input(s) now have another label, and are still in the lesson(s) "
-                f"{some_of(names)} under the old one. Forget those, and learn with --new-only again.",
+                f"{some_of(names)} under the old one. Forget those, and learn their data again.",
                 stacklevel=5,
             )
         return np.sort(np.array(self.new, dtype=np.uint64))
@@ -161,6 +161,46 @@ def _elsewhere(
     ) as done:
         yield from _in_order(done)
 
+# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #1c59156a
+def _noting_starts(pieces: Iterable[Piece], model: Model, found: list[Lesson]) -> Iterator[Piece]:
+    "`pieces`, while `found` gains each lesson that they start with."
+    sizes = {lesson: int(lesson.statistics.counts.sum()) for lesson in model.lessons}
+    seen, sums = 0, np.zeros(1, np.uint64)
+    for piece in pieces:
+        sums = sums[-1] + piece.hashes.cumsum()  # of the first 64 bits, so short of up to n carries
+        for old, n in sizes.items():
+            if (
+                n >= 10
+                and 0 < n - seen <= len(sums)
+                and ((old.fingerprint >> 192) - int(sums[n - seen - 1])) % 2**64 <= n
+            ):
+                found.append(old)
+        seen += len(sums)
+        yield piece
+
+
+def _check_new(lesson: Lesson, model: Model, starts: list[Lesson], overlap: bool) -> None:
+    if same := [old.name for old in model.lessons if lesson.fingerprint in old.contents]:
+        raise ValueError(f"The model has already learnt exactly this data, in the lesson {same[0]!r}.")
+    if not overlap and (old := starts[0] if starts else sharing(model.lessons, lesson.tally)):
+        raise ValueError(
+            f"The lesson {old.name!r} already holds some of these rows, which would count twice. If this is "
+            f"a later version of its data, learn it under that name with {option('replace')}. "
+            f"If equal rows are separate events, pass {option('repeats')}."
+        )
+
+
+def _warn_of_losses(lesson: Lesson, stored: Lesson, model: Model) -> None:
+    filled = {feature.column for feature in (*lesson.statistics.features, *model.features)}
+    if empty := [name for name in (lesson.schema.columns if lesson.schema else ()) if name not in filled]:
+        warnings.warn(f"Nothing is learnt from {some_of(empty)}, which has no values.", stacklevel=5)
+    if rare := list(stored.hosts):
+        warnings.warn(
+            f"Values of {some_of(rare)} that under three rows have are not stored, as that would give their "
+            f"rows away. To store them, pass {option('keep', rare[0])}.",
+            stacklevel=5,
+        )
+
 # %% ../../nbs/9_internals/5_classifier/70_study.ipynb #3a118580
 def study(
     model: Model,
@@ -169,13 +209,16 @@ def study(
     prepare: Callable[[str], Backbone],  # is told what kind of data it is
     curved: bool = False,
     device: str = "cpu",
+    keep: Collection[str] | None = (),  # None keeps every column
+    growing: bool = False,  # take any rows, and leave rare values in
+    repeats: bool = False,
     new_only: bool = False,
     jobs: int = 1,
     ray_address: str | None = None,
 ) -> tuple[Backbone, Lesson]:
     "Read the data once, into a lesson that fits `model`."
     sieve = _Sieve(model) if new_only else None
-    source = model.open(X, y, labelled=True, learning=True)
+    source = model.open(X, y, labelled=True, learning=True, keep=keep)
     stream = _with_progress(source)
     first = next(stream)
     backbone = prepare(_kind(first[1]))
@@ -199,11 +242,16 @@ def study(
         raise NothingNew
     if jobs > 1 or ray_address:
         pieces = _elsewhere(model, backbone, waiting, curved, jobs, ray_address, device)
-    lesson = lesson_from(chain(opening, pieces), source)
+    starts: list[Lesson] = []
+    lesson = lesson_from(_noting_starts(chain(opening, pieces), model, starts), source)
+    if not growing:
+        _check_new(lesson, model, starts, repeats or new_only)
+        whole, lesson = lesson, lesson.veiled()
+        if backbone.name == "none":
+            _warn_of_losses(whole, lesson, model)
     if not sieve and any(old.rows is not None for old in model.lessons):
         warnings.warn(
-            "This lesson was learnt without --new-only, so rows that the model had may now count twice, and "
-            "--new-only is refused until it is forgotten.",
+            f"This lesson was learnt without {option('new_only')}, which is refused until it is forgotten.",
             stacklevel=4,
         )
     return backbone, replace(lesson, rows=sieve.finish()) if sieve else lesson

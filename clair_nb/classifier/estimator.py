@@ -20,8 +20,8 @@ from sklearn.exceptions import NotFittedError
 
 from ._abstention import Calibration
 from ._backbones import Backbone, canonical, is_module
+from ._columns import as_labels
 from ._export import check_exportable, write_onnx
-from ._labels import as_labels
 from ._lessons import UNNAMED, Lesson, check_count, joined, union
 from ._model import Model, Solution, check_compatible, scan, warn_of_respellings
 from ._model_file import read_model, write_model
@@ -54,6 +54,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     _limits = {"shrinkage": _SHRINKAGE, "priors": _PRIORS, "boundary": one_of("linear", "curved")}
     boundary = "linear"
+    keep: Sequence[str] = ()
     _calibration: Calibration | None = None
     _stale = False  # there was one, before the lessons changed
 
@@ -65,12 +66,16 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         shrinkage: float | None = None,  # None chooses it by generalised cross-validation
         device: str = "cpu",  # where a named backbone runs; a module of your own stays where it is
         boundary: str = "linear",  # or "curved", which keeps several Gaussians for each class in each lesson
+        keep: Sequence[
+            str
+        ] = (),  # columns to learn though they look like identifiers, with their rare values
     ):
         self.backbone = backbone
         self.priors = priors
         self.shrinkage = shrinkage
         self.device = device
         self.boundary = boundary
+        self.keep = keep
 
     def learn(
         self,
@@ -80,6 +85,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         *,
         replace: bool = False,  # take the place of the lesson called `name`, if there is one
         new_only: bool = False,  # pass over rows that were learnt with `new_only` before
+        repeats: bool = False,  # learn rows though the model seems to have many of them
         jobs: int = 1,  # processes that share the batches
         ray_address: str | None = None,  # a Ray cluster to use in their place
     ) -> Self:
@@ -94,12 +100,11 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         check_count(len(model.lessons) + 1)
         require(COUNT, jobs=jobs)
         try:
-            backbone, lesson = self._study(model, X, y, new_only=new_only, jobs=jobs, ray_address=ray_address)
+            backbone, lesson = self._study(
+                model, X, y, new_only=new_only, repeats=repeats, jobs=jobs, ray_address=ray_address
+            )
         except NothingNew:
             return self
-        if same := [old.name for old in model.lessons if lesson.fingerprint in old.contents]:
-            raise ValueError(f"The model has already learnt exactly this data, in the lesson {same[0]!r}.")
-        warn_of_respellings(model.labels, lesson.statistics.labels)
         lesson = lesson.tagged() if name is None else changed(lesson, name=name)
         return self._become(Model(backbone, [*model.lessons, lesson]))
 
@@ -111,15 +116,16 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         "Add rows to the lesson `unnamed`, even rows seen before. Unseen `classes` get probability 0."
         model = self._current()
-        backbone, lesson = self._study(model, X, y)
+        backbone, lesson = self._study(model, X, y, growing=True)
         if classes is not None and len(classes):
             declared = set(as_labels(np.array(list(classes), dtype=object), lesson.statistics.labels, False))
             _check_size(0, len(declared))
             lesson = changed(lesson, declared=tuple(sorted(declared)))
         lessons = {old.name: old for old in model.lessons}
         if old := lessons.get(UNNAMED):
-            lesson = joined(UNNAMED, [old, lesson], old.parts or old.contents)
-        lessons[UNNAMED] = changed(lesson, name=UNNAMED)
+            lesson = joined(UNNAMED, [old.whole or old, lesson], old.parts or old.contents)
+        veiled = changed(lesson, name=UNNAMED).veiled()
+        lessons[UNNAMED] = changed(veiled, whole=lesson if veiled.hosts else None)
         return self._become(Model(backbone, list(lessons.values())))
 
     def predict(self, X: Any) -> np.ndarray:
@@ -191,7 +197,12 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         right = np.concatenate([labels[self._probabilities(x).argmax(axis=1)] == true for _, x, true in scan])
         return float(np.average(right, weights=sample_weight))
 
-    def merge(self, other: "ContinualClassifier") -> Self:
+    def merge(
+        self,
+        other: "ContinualClassifier",
+        *,
+        repeats: bool = False,  # merge lessons though they seem to have many rows in common
+    ) -> Self:
         "A new classifier with this one's settings and the lessons of both. A shared lesson counts once."
         if not isinstance(other, ContinualClassifier):
             raise ValueError(f"Only another ContinualClassifier can be merged, not {type(other).__name__}.")
@@ -207,7 +218,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             self._calibration or other._calibration,
             self._stale or other._stale,
         )
-        return merged._become(Model(donor._current().backbone, union(ours.lessons, theirs.lessons)))
+        return merged._become(Model(donor._current().backbone, union(ours.lessons, theirs.lessons, repeats)))
 
     def forget(self, name: str) -> Self:
         "Remove a lesson, and with it any class or category that it alone had."
@@ -298,7 +309,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             self.classes_ = np.array(model.labels, dtype=object if long else None)
             self.class_count_ = np.array([counts[label] for label in model.labels])
         if model.schema:
-            self.n_features_in_ = len(model.schema.columns)
+            self.n_features_in_ = len(model.schema.columns if model.schema.named else model.schema.roles)
             if model.schema.named:
                 self.feature_names_in_ = np.array(model.schema.columns, dtype=object)
         return self
@@ -344,7 +355,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         def prepare(data: str) -> Backbone:
             return self._ready(model, kept or Backbone.create(self.backbone, data))
 
-        return study(model, X, y, prepare, self.boundary == "curved", self.device, **work)
+        keep = None if is_module(self.backbone) else self.keep or ()
+        return study(model, X, y, prepare, self.boundary == "curved", self.device, keep, **work)
 
     def _scan(
         self, X: Any, y: Any = None, labelled: bool = False, hashes: list[int] | None = None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._backbones import Backbone
-from ._labels import as_labels
+from ._columns import as_labels
 from ._lessons import Lesson, row_hashes
 from ._model import Model, _as_table, _through, _with_progress, digest_batch, lesson_from
 from ._sources import Source
@@ -80,7 +80,7 @@ def _taught(classifier: ContinualClassifier, others: list[Lesson], batches: Any)
     "A classifier with the settings of `classifier`, which has learnt `others` and `batches`."
     model, curved = classifier._model, classifier.boundary == "curved"
     pieces = [digest_batch(Model(), Backbone("none"), x, y, 1, curved) for x, y in batches if len(y)]
-    added = [replace(lesson_from(pieces, Source(())), columns=())] if pieces else []
+    added = [replace(lesson_from(pieces, Source(())), schema=None)] if pieces else []
     if not others + added:
         return classifier
     taught = Model(model.backbone, others + added)

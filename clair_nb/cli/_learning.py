@@ -43,7 +43,12 @@ def _learn(args: argparse.Namespace) -> None:
         given = {key: getattr(args, key) for key in ("backbone", "boundary", "priors", "device")}
         classifier.set_params(**{key: value for key, value in given.items() if value is not None})
         before = getattr(classifier, "_model", None)
-        work = {"new_only": args.new_only, "jobs": args.jobs, "ray_address": args.ray_address}
+        work = {
+            "new_only": args.new_only,
+            "repeats": args.repeats,
+            "jobs": args.jobs,
+            "ray_address": args.ray_address,
+        }
         classifier.learn(data, name=args.name, replace=args.replace, **work).save(args.model)
     if classifier._model is before:
         print(f"Nothing in {args.data} is new.\n{state_of(classifier, args.model)}")
@@ -71,7 +76,7 @@ def _merge(args: argparse.Namespace) -> None:
         for path in args.models[1:]:
             other = load(path)
             try:
-                merged = merged.merge(other)
+                merged = merged.merge(other, repeats=args.repeats)
             except ValueError as error:
                 raise ValueError(f"Cannot merge {path}. {error}") from error
         if args.out.exists() and not args.force:
@@ -168,6 +173,13 @@ def _add_commands(commands: Any) -> None:
         help="curved fits more shapes, in a larger file; the first lesson settles it (default: linear)",
     )
     learn.add_argument("--new-only", action="store_true", help="pass over rows learnt before with this flag")
+    learn.add_argument(
+        "--keep",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="learn a column that looks like an identifier, and store its rare values",
+    )
     learn.add_argument("--jobs", type=positive, default=1, metavar="N", help="processes (default: 1)")
     learn.add_argument("--ray-address", metavar="ADDRESS", help="spread the work over this Ray cluster")
     add_data(
@@ -180,6 +192,10 @@ def _add_commands(commands: Any) -> None:
     )
     merge.add_argument("models", type=Path, metavar="MODEL", nargs="+", help="two or more model files")
     merge.add_argument("--force", action="store_true", help="overwrite OUT even if that loses lessons")
+    for parser in (learn, merge):
+        parser.add_argument(
+            "--repeats", action="store_true", help="go on though many rows seem to be learnt already"
+        )
     forget = add_command(commands, "forget", _forget, "remove a lesson, as if it had never been learnt")
     forget.add_argument("name", metavar="NAME", help="a lesson, as info lists it")
     seal = add_command(commands, "seal", _seal, "add lessons into one, to make the file smaller")

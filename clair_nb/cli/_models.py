@@ -8,6 +8,7 @@ __all__ = ['Handler', 'note', 'add_command', 'add_data', 'positive', 'data_of', 
 
 # %% ../../nbs/8_look_up/20_data_commands.ipynb #0ec4928a
 import argparse
+import contextvars
 import functools
 import io
 import sys
@@ -31,14 +32,27 @@ def note(message: object) -> None:
 
 
 def _run(handler: Handler, args: argparse.Namespace) -> None:
-    "Print each warning once, as a one-line note, and write the same bytes under any locale."
+    "Print each warning once, as a note, unless the command fails. Write the same bytes under any locale."
+    from clair_nb.classifier._tables import ON_COMMAND_LINE
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
-    once = functools.cache(note)
+    notes, context = dict[str, None](), contextvars.copy_context()
+    context.run(ON_COMMAND_LINE.set, True)
     with warnings.catch_warnings():
         warnings.filterwarnings("always", module="clair_nb")
-        warnings.showwarning = lambda message, *_, **__: once(str(message))
-        handler(args)
+        warnings.showwarning = lambda message, *_, **__: notes.setdefault(str(message))
+        context.run(handler, args)
+    for message in notes:
+        note(message)
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            more = " A model has one label. For another, learn another model." * (flag == "--label")
+            parser.error(f"{flag} can be given only once.{more}")
+        setattr(args, self.dest, value)
 
 
 def add_command(commands: Any, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
@@ -56,16 +70,21 @@ def add_data(parser: argparse.ArgumentParser, remark: str = "") -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=kinds + remark)
     parser.add_argument("--device", default="cpu", help="where the backbone runs (default: cpu)")
     option = parser.add_argument_group("tables").add_argument
-    option("--label", metavar="COLUMN", help="the label column (default: the last used, else 'label')")
+    option(
+        "--label",
+        metavar="COLUMN",
+        action=_Once,
+        help="the label column (default: the last used, else 'label')",
+    )
     option("--ignore", metavar="COLUMN", action="append", default=[], help="leave a column out")
-    option("--id", metavar="COLUMN", help="a column that names each row, and is not learnt")
+    option("--id", metavar="COLUMN", action=_Once, help="a column that names each row, and is not learnt")
     option("--text", metavar="COLUMN", action="append", default=[], help="take a column as categories")
-    option("--sentences", metavar="COLUMN", help="learn this column of free text, and no other")
+    option("--sentences", metavar="COLUMN", action=_Once, help="learn this column of free text, and no other")
     option("--header", action=argparse.BooleanOptionalAction, help="without one, give columns by number")
     option("--skip-unlabelled", action="store_true", help="leave out rows whose label is empty or NA")
     option("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',' (default: detected)")
     option("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: UTF-8)")
-    option("--sheet", metavar="NAME", help="of a workbook (default: the first with the columns)")
+    option("--sheet", metavar="NAME", action=_Once, help="of a workbook (default: the one with the columns)")
 
 
 def positive(text: str) -> int:
@@ -76,14 +95,19 @@ def positive(text: str) -> int:
 
 def data_of(args: argparse.Namespace) -> "CsvFile":
     "Any other kind of data needs only the path."
-    from clair_nb.classifier._file_rows import check_first_row, check_path
+    from clair_nb.classifier._file_rows import TooWide, check_path, open_grid
     from clair_nb.classifier.csv_files import CsvFile
 
     check_path(args.data)
-    if args.data.is_file():
-        check_first_row(args.data, args.encoding, len(args.ignore) + 2)
     options = {option.name: getattr(args, option.name) for option in fields(CsvFile) if option.name in args}
-    return CsvFile(args.data, **options)
+    file = CsvFile(args.data, **options)
+    if args.data.is_file() and args.data.suffix.lower() in (".csv", ".tsv", ".txt"):
+        try:
+            open_grid(file)
+        except ValueError as error:
+            if isinstance(error, TooWide):  # at once; the reader explains anything else
+                raise ValueError(f"{args.data}: {error}") from error
+    return file
 
 # %% ../../nbs/8_look_up/20_data_commands.ipynb #dcde6821
 def check_model(path: Path, must_exist: bool = True, to_write: bool = False) -> None:

@@ -27,7 +27,6 @@ _HOMES = {
     "conv_pool": ["propagation._conv_pool"],
     "convert": ["convert.conversion", "propagation._conversion"],
     "covariance": ["propagation.covariance"],
-    "csv_cells": ["classifier._csv_cells"],
     "csv_files": ["classifier.csv_files"],
     "data": ["core.data"],
     "discriminant": ["classifier._discriminant"],

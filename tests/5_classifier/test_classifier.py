@@ -51,8 +51,13 @@ def messy(seed):
     return frame, y * 7, np.split(order, cuts)
 
 
+def exact():
+    """The pieces are so small that some colour is too rare to store by default."""
+    return ContinualClassifier(keep=["colour"])
+
+
 def taught(frame, y, pieces):
-    clf = ContinualClassifier()
+    clf = exact()
     for rows in pieces:
         columns = np.random.default_rng(rows[0]).permutation(frame.columns).tolist()
         clf.learn(frame.iloc[rows][columns], y[rows], name=f"from {rows[0]}")
@@ -70,13 +75,12 @@ def saved(clf, folder):
     return (folder / "model.clair").read_bytes()
 
 
-@pytest.mark.filterwarnings("ignore:These columns look like times")  # some are near 1e9
 @properties
 @given(seeds)
 def test_any_order_equals_one_fit(seed):
     frame, y, pieces = messy(seed)
     forwards = taught(frame, y, pieces)
-    assert_same(forwards, ContinualClassifier().fit(frame, y), frame)
+    assert_same(forwards, exact().fit(frame, y), frame)
     assert_same(forwards, taught(frame, y, pieces[::-1]), frame, tolerance=0)
 
 
@@ -99,7 +103,7 @@ def test_merge_equals_one_fit_and_counts_a_shared_lesson_once(seed):
     before = copy.deepcopy((a.lessons_, b.lessons_))
     for both in (a.merge(b), b.merge(a), a.merge(b).merge(a)):
         assert both.class_count_.sum() == len(y)
-        assert_same(both, ContinualClassifier().fit(frame, y), frame)
+        assert_same(both, exact().fit(frame, y), frame)
     assert (a.lessons_, b.lessons_) == before
 
 
@@ -111,7 +115,7 @@ def test_forget_equals_never_learning(tmp_path_factory, seed, which):
     clf.predict(frame)
     clf.forget(f"from {pieces.pop(which)[0]}")
     rest = np.concatenate(pieces)
-    assert_same(clf, ContinualClassifier().fit(frame.iloc[rest], y[rest]), frame)
+    assert_same(clf, exact().fit(frame.iloc[rest], y[rest]), frame)
     assert saved(clf, folder) == saved(taught(frame, y, pieces), folder)
 
 
@@ -263,7 +267,7 @@ def test_a_respelt_label_is_pointed_out():
     cats = ContinualClassifier().learn([[0.0]], ["Cat"])
     with pytest.warns(UserWarning, match="'Cat' and 'cat ' differ only in spelling"):
         cats.merge(ContinualClassifier().learn([[1.0]], ["cat "]))
-    with pytest.warns(UserWarning, match="'Cat' and 'cat' differ only in spelling"):
+    with pytest.raises(ValueError, match="'cat' looks like another spelling of 'Cat'"):
         cats.learn([[1.0]], ["cat"])
 
 
@@ -351,9 +355,9 @@ def test_pandas_types_and_warnings():
     )
     y = [False, False, True, True]
     assert_same(ContinualClassifier().fit(frame, y), ContinualClassifier().fit(plain, y), frame)
-    with pytest.warns(UserWarning, match="times or row ids: 'timestamp'"):
+    with pytest.warns(UserWarning, match="'timestamp' looks like an identifier or a time"):
         ContinualClassifier().fit(plain.assign(timestamp=range(4)), y)
-    with pytest.warns(UserWarning, match="'mass' holds numbers as text.*'heavy'"):
+    with pytest.raises(ValueError, match="Row 3, column 'mass': 'heavy' is not a plain"):
         ContinualClassifier().fit(plain.assign(mass=["0.5", "1.5", "heavy", "2.5"]), y)
     assert ContinualClassifier().fit(plain, pd.Series([1, 1, 2, 2], dtype="Int64")).classes_.dtype.kind == "i"
     with pytest.warns(UserWarning, match="'picked' holds dates"):
@@ -487,12 +491,12 @@ def test_format_1_files_still_open():
 
 def test_damaged_and_newer_files_are_refused(tmp_path):
     path, content = tmp_path / "model.clair", saved(ContinualClassifier().fit(*IRIS), tmp_path)
-    tensors, document = read_tensors(path, "classifier", 2)
+    tensors, document = read_tensors(path, "classifier", 3)
     flipped = [content[:i] + bytes([content[i] ^ 4]) + content[i + 1 :] for i in range(0, len(content), 7)]
     for damaged in [b"", content[:-1], content[:100], pickle.dumps({}), *flipped]:
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="model.clair"):
             ContinualClassifier.load(path)
-    write_tensors(path, tensors, document | {"format": 3}, "classifier", 3)
+    write_tensors(path, tensors, document | {"format": 4}, "classifier", 4)
     with pytest.raises(ValueError, match="Upgrade clair_nb"):
         ContinualClassifier.load(path)

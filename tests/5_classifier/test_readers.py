@@ -60,17 +60,10 @@ def test_arrow_tables_and_records_are_matched_by_name():
 def test_a_frame_names_every_fault_and_predicts_any_number_of_new_values():
     frame = pd.DataFrame({"code": [f"N{i}" for i in range(1100)], "x": np.arange(1100) % 2})
     faulty = frame.assign(note="say a word about " + frame.code, odd=[[]] * 1100)
-    with pytest.raises(ValueError, match=r"(?s)3 things.*'odd'.*'code'.*'note'.*free text"):
-        ContinualClassifier().fit(faulty, frame.x)
+    with pytest.raises(ValueError, match=r"(?s)3 things.*'code'.*'note'.*'odd' holds lists"):
+        ContinualClassifier(keep=["code", "note"]).fit(faulty, frame.x)
     few = frame.assign(code=["N0", "N0", "N1", "N1"] * 275)
     assert ContinualClassifier().fit(few, frame.x).score(frame, frame.x) == 1
-
-
-def test_labels_in_an_array_get_a_warning():
-    with pytest.warns(UserWarning, match="look like measurements"):
-        ContinualClassifier().fit(X, np.arange(150) ** 2)
-    with pytest.warns(UserWarning, match="50 row.* have the label 'nan'"):
-        ContinualClassifier().fit(X, np.where(Y, Y, np.nan).astype(str))
 
 
 @pytest.mark.parametrize("shape", [(40_000, 50), (2100, 3, 5, 4)])

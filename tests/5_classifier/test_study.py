@@ -67,7 +67,7 @@ def test_keys_follow_seal_merge_and_forget():
     clf = a.merge(b).seal(["at 0", "at 50"], "old").learn(X[:130], Y[:130], new_only=True)
     assert sizes(clf) == [100, 30]
     assert sizes(clf.forget("old").learn(X[:140], Y[:140], new_only=True)) == [30, 110]
-    with pytest.warns(UserWarning, match="without --new-only"):
+    with pytest.warns(UserWarning, match="without new_only=True"):
         clf.learn(X[200:220], Y[200:220], "plain")
     with pytest.raises(ValueError, match="'plain' were learnt without"):
         clf.learn(X, Y, new_only=True)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import datasets
+from sklearn.base import clone
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss
@@ -75,7 +76,8 @@ def judged(clf, x, y):
 def test_as_good_as_scikit_learn(name):
     frame, y = TABLES[name]()
     train, test, coded, test_coded, y, test_y = split(frame, pd.get_dummies(frame).astype(float), y)
-    accuracy, loss = judged(ContinualClassifier().fit(train, y), test, test_y)
+    keep = ["name"] * ("name" in frame)  # the peers have every rare value too
+    accuracy, loss = judged(ContinualClassifier(keep=keep).fit(train, y), test, test_y)
     logistic, discriminant = (
         judged(make_pipeline(StandardScaler(), peer).fit(coded, y), test_coded, test_y)
         for peer in (LogisticRegression(max_iter=300), LinearDiscriminantAnalysis())
@@ -104,7 +106,6 @@ def test_a_rare_value_that_settles_the_class_is_heard(coding):
     assert ContinualClassifier().fit(frame, y).score(frame, y) == 1
 
 
-@pytest.mark.filterwarnings("ignore:These columns look like")
 @pytest.mark.parametrize("names", [5, 120, 10**6])
 def test_new_names_do_not_hide_small_classes(names):
     rng = np.random.default_rng(0)
@@ -114,7 +115,9 @@ def test_new_names_do_not_hide_small_classes(names):
         name=[f"{k}/{rng.integers(names)}" if i < 400 else f"new{i}" for i, k in enumerate(y)]
     )
     without, with_names = (
-        balanced_accuracy_score(y[400:], ContinualClassifier().fit(x[:400], y[:400]).predict(x[400:]))
+        balanced_accuracy_score(
+            y[400:], ContinualClassifier(keep=list(x)).fit(x[:400], y[:400]).predict(x[400:])
+        )
         for x in (frame, named)
     )
     assert with_names >= without > 0.65
@@ -123,8 +126,8 @@ def test_new_names_do_not_hide_small_classes(names):
 def test_rare_values_alone_and_in_lessons():
     k = np.random.default_rng(0).integers(200, size=500)
     frame, y = pd.DataFrame({"postcode": [f"p{i}" for i in k]}), k % 3
-    whole = ContinualClassifier().fit(frame, y)
-    parts = ContinualClassifier().learn(frame[300:], y[300:]).learn(frame[:300], y[:300])
+    whole = ContinualClassifier(keep=["postcode"]).fit(frame, y)
+    parts = clone(whole).learn(frame[300:], y[300:]).learn(frame[:300], y[:300])
     assert whole.score(frame, y) == 1
     np.testing.assert_allclose(parts.predict_proba(frame), whole.predict_proba(frame), atol=1e-9)
     unseen = whole.predict_proba(pd.DataFrame({"postcode": ["elsewhere"]}))

@@ -71,7 +71,7 @@ def test_parquet_keeps_its_types(run, same):
     same("typed.parquet")
     same("typed.parquet --decimal ,")
     FRAME.assign(zip=["007", "7"] * 3, tags=[[1]] * 6).to_parquet("more.parquet")
-    run("learn z.clair more.parquet", error="hold lists or bytes: 'tags'")
+    run("learn z.clair more.parquet", error="'tags' holds lists or bytes")
     run("learn z.clair more.parquet --ignore tags")
     FRAME.assign(zip="07").to_csv("new.csv", index=False)
     run("predict z.clair new.csv")
@@ -82,11 +82,16 @@ def test_the_sheet_with_the_columns_is_read(run, same):
     with pd.ExcelWriter("book.xlsx") as book:
         pd.DataFrame({"about": ["the harvest"]}).to_excel(book, sheet_name="notes")
         FRAME.to_excel(book, sheet_name="autumn", index=False, startrow=3, startcol=1)
-        FRAME[:2].to_excel(book, sheet_name="spring", index=False)
+        columns = pd.DataFrame({"column": list(FRAME), "meaning": "see the manual"})
+        columns.to_excel(book, sheet_name="columns", index=False)
     same("book.xlsx")
-    assert len(run("predict m.clair book.xlsx --json")) == 6 and "not 'spring'" in run.notes
+    assert "6 examples" in run("learn new.clair book.xlsx") and "not 'notes', 'columns'" in run.notes
+    with pd.ExcelWriter("book.xlsx", mode="a") as book:
+        FRAME[:2].to_excel(book, sheet_name="spring", index=False)
+    for command in ("learn other.clair", "predict m.clair"):
+        run(f"{command} book.xlsx", error="'autumn', 'spring'. Choose a sheet with --sheet")
     assert len(run("predict m.clair book.xlsx --sheet spring --json")) == 2
-    run("predict m.clair book.xlsx --sheet winter", error="only 'notes', 'autumn', 'spring'")
+    run("predict m.clair book.xlsx --sheet winter", error="only 'notes', 'autumn', 'columns', 'spring'")
 
 
 def test_merged_cells_errors_and_formulas(run):

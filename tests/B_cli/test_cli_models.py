@@ -31,9 +31,9 @@ length,mass,origin,label
 5.1,1234.5,NA,007
 4.9,1345.25,Côte,007
 ,1100.5,NA,007
--6.25,987.5,FR,NA
--5.5,800.75,Côte,NA
--6.0,,,NA
+-6.25,987.5,FR,no
+-5.5,800.75,Côte,no
+-6.0,,,no
 0.5,12000.75,FR,café
 0.25,11500.5,NA,café
 """
@@ -58,7 +58,7 @@ SAME = {
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
-    "blank rows": "\n" + CLEAN.replace("NA\n", "NA\n\n  \n,,,\n"),
+    "blank rows": "\n" + CLEAN.replace("no\n", "no\n\n  \n"),
     "title": "Harvest, autumn 2024\n\n" + CLEAN,
     "padded title": "Harvest;;;\nExported;2024-01-02;;\n;;;\n" + EUROPEAN,
     "separator line": "sep=;\n" + EUROPEAN,
@@ -68,6 +68,10 @@ SAME = {
     "unnamed index": "," + CLEAN.replace("\n", "\n7,").removesuffix("7,"),
     "dates": "day," + CLEAN.replace("\n", "\n31/01/2024,").removesuffix("31/01/2024,"),
     "spelt-out gaps": CLEAN.replace(",1100", "n/a,1100").replace("-6.0,,", "−6.0,NA,"),
+    "gaps in words": CLEAN.replace(",1100", "unknown,1100"),
+    "respelt categories": CLEAN.replace("FR,café", " fr ,café").replace("Côte,no", "CÔTE,no"),
+    "money": CLEAN.replace("1234.5", '"$1,234.50"').replace("987.5", "$987.50"),
+    "footnotes": CLEAN + "\nSource: the farm's books\nRevised in May\n",
     "capital label": CLEAN.replace("label", "Label"),
 }
 
@@ -79,7 +83,7 @@ def test_a_messy_csv_gives_the_clean_result(run, form):
     run("learn clean.clair clean.csv")
     run("learn messy.clair messy.CSV")
     expected = run("predict clean.clair clean.csv --json")
-    assert [row["label"] for row in expected] == ["007"] * 3 + ["NA"] * 3 + ["café"] * 2
+    assert [row["label"] for row in expected] == ["007"] * 3 + ["no"] * 3 + ["café"] * 2
     assert run("predict messy.clair clean.csv --json") == expected
     assert run("predict clean.clair messy.CSV --json") == expected
 
@@ -90,29 +94,30 @@ DOUBTFUL = {
     "row 3, column 'length': 'inf'": CLEAN.replace("4.9", "inf"),
     "row 3, column 'length': '1e999'": CLEAN.replace("4.9", "1e999"),
     "row 3, column 'length': '4.9' does not use": EUROPEAN.replace("4,9", "4.9"),
-    "row 2, column 'x': '5%'": "x,label\n5%,a\n6%,b\n",
+    "row 3, column 'x': '6' has another unit": "x,label\n5%,a\n6,b\n",
     "row 2, column 'x': '1,234' may have": "x;label\n1,234;a\n7;b\n",
     "row 3 has 5 cell(s)": CLEAN.replace("4.9", "4,9"),
     "row 9 has 2 cell(s)": CLEAN[:-12],
-    "row 5 has no label": CLEAN.replace("FR,NA", "FR,"),
+    "row 5 has no label": CLEAN.replace("FR,no", "FR,"),
     "row 3 has a stray quote": CLEAN.replace("4.9", '"4.9'),
-    "row 8, column 'origin': 'fr' looks like": CLEAN.replace("FR,café", "fr,café"),
+    "column 'label': 'Café' looks like": CLEAN.replace("NA,café", "NA,Café"),
     "row 1 names the column 'mass' twice": CLEAN.replace("length", "mass"),
     "row 2 holds no values": CLEAN.replace("label", "label\n-,-,,"),
-    "row 3, column 'x': 'unknown'": "x,label\n1.5,a\nunknown,b\nunknown,b\n",
-    "row 4, the last, starts with 'Total'": "label,x\na,1\nb,2\nTotal,3\n",
+    "row 3, column 'x': 'heavy'": "x,label\n1.5,a\nheavy,b\nheavy,b\n",
+    "column 'label': 1 row(s) have the label 'Total'": "label,x\n" + "a,1\n" * 20 + "Total,20\nb,2\n",
     "row 10 repeats the header": CLEAN + CLEAN,
     "row 1 looks like data": "1.5,2.5,3.5,a\n" + CLEAN,
     "row 10 is not UTF-8 text. If this is a CSV file": CLEAN.encode() + "1,2,FR,café\n".encode("cp1252"),
-    "row 3, column 'label': '1.0' looks like": "x,label\n5,1\n6,1.0\n",
-    "row 3, column 'x': 'd’Or' looks like": "x,label\nd'Or,a\nd’Or,b\n",
+    "column 'label': '1.0' looks like": "x,label\n5,1\n6,1.0\n",
+    "column 'label': 'd’Or' looks like": "label,x\nd'Or,a\nd’Or,b\n",
     "row 3, column 'x': 'true' is not": "x,label\n1.5,a\ntrue,b\n",
-    "the label column 'label' holds measurements": "x,label\n" + "".join(f"1,{i}.5\n" for i in range(21)),
+    "column 'label': the labels are amounts": "x,label\n" + "".join(f"1,{i}.5\n" for i in range(21)),
     "there is no label column 'label'": CLEAN.replace("label", "kind"),
     "there are no rows": CLEAN.splitlines()[0],
     "the file is empty": "",
     "row 1 is not UTF-8 text": b"PK\3\4\xb5 a workbook",
-    "The text column 'x' has more than 1,000": "x,label\n" + "".join(f"n{i},a\n" for i in range(1001)),
+    "there is no column to learn from. The column 'x' looks like an id": "x,label\n"
+    + "".join(f"n{i},a\n" for i in range(1001)),
 }
 
 
@@ -128,7 +133,7 @@ def test_options_settle_doubts_and_the_model_remembers_them(run):
     run("learn m.clair one.csv --label kind --ignore who --text zip --decimal , --encoding shift_jis")
     write("two.csv", "MASS,Zip,who,kind\n1.234,007,cy,山\n2.345,8,di,川\n")
     assert run("evaluate m.clair two.csv --json")["accuracy"] == 1
-    assert "no column 'who'" in run.notes and "row 3, column 'zip': the model has not learnt '8'" in run.notes
+    assert "no column 'who'" in run.notes and "column 'zip': the model has not learnt '8'" in run.notes
     write("three.csv", "zip\n7\n")
     run("predict m.clair three.csv", error="there is no column 'mass'")
 
@@ -140,7 +145,7 @@ def test_another_encoding_must_be_named(run, encoding, row):
         "learn m.clair data.csv", error=f"row {row} is not UTF-8 text. If this is a CSV file, pass --encoding"
     )
     run(f"learn m.clair data.csv --encoding {encoding}")
-    assert run("info m.clair --json")["classes"] == ["007", "NA", "café"]
+    assert run("info m.clair --json")["classes"] == ["007", "café", "no"]
 
 
 def test_booleans_mean_the_same_however_they_are_written(run):

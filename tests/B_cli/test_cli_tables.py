@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_iris
 
+from clair_nb import ContinualClassifier
+
 IRIS = load_iris(as_frame=True)
 FLOWERS = IRIS.data.set_axis(list("abcd"), axis=1).assign(label=IRIS.target_names[IRIS.target])
 WORDS = np.array(["where", "is", "my", "new", "card", "why", "was", "the", "fee", "so", "high"])
@@ -86,8 +88,8 @@ def test_a_decimal_comma_does_not_pass_for_row_names(run):
 def test_rows_without_a_label(run, expected, gap):
     save(pd.concat([FLOWERS[:3].assign(label=gap), FLOWERS]))
     if gap:
-        assert "4 classes" in run("learn kept.clair data.csv")
-        assert f"3 row(s) have the label {gap!r}" in run.notes and "--skip-unlabelled" in run.notes
+        run("learn kept.clair data.csv", error=f"only {gap!r}. Fill it in")
+        assert "--text 'label'" in run.notes and "--skip-unlabelled" in run.notes
         assert "4 classes" in run("learn meant.clair data.csv --text label --skip-unlabelled")
     else:
         run("learn m.clair data.csv", error="--skip-unlabelled")
@@ -102,7 +104,7 @@ def test_prices_are_not_classes_but_class_numbers_are(run):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.normal(size=3000), "label": rng.lognormal(8, 1, 3000).astype(int)})
     save(frame)
-    run("learn m.clair data.csv", error="the label column 'label' holds measurements")
+    run("learn m.clair data.csv", error="column 'label': the labels are amounts")
     save(frame[:300].assign(label=range(300)))
     run("learn m.clair data.csv")
     assert "300 classes in 300 rows" in run.notes
@@ -123,18 +125,19 @@ def test_ticket_codes_are_text_and_a_stray_word_is_not(run):
     tickets = [f"{['A/5 ', '', '', ''][i % 4]}{21000 + i % 9}" for i in range(150)]
     save(FLOWERS.assign(ticket=tickets))
     run("learn m.clair data.csv")
-    assert "'ticket' is read as text" in run.notes
+    assert ContinualClassifier.load("m.clair")._model.schema.roles["ticket"] == "text"
     save(FLOWERS.assign(age=["about 5", "over 60", "under 9", *range(147)]))
     run("learn other.clair data.csv", error="'about 5' is not a plain")
 
 
 def test_every_column_at_fault_is_named_at_once(run):
     rows = range(1100)
-    columns = {"key": [f"{i:04}_01" for i in rows], "note": sentences(1100), "share": "5%", "mass": "1,234"}
+    columns = {"key": [f"{i:04}_01" for i in rows], "note": sentences(1100), "mass": "1,234"}
+    columns["share"] = ["5%", "7"] * 550
     save(pd.DataFrame(columns).assign(x=7, label="a"))
-    run("learn m.clair data.csv", error="4 things need mending")
+    run("learn m.clair data.csv --keep key --keep note", error="4 things need mending")
     assert all(repr(name) in run.notes for name in columns)
-    run("learn m.clair data.csv --id key --ignore note --ignore share --decimal .")
+    run("learn m.clair data.csv --ignore share --decimal .")
 
 
 def test_new_postcodes_meet_no_limit_but_that_of_one_lesson(run):
@@ -142,7 +145,7 @@ def test_new_postcodes_meet_no_limit_but_that_of_one_lesson(run):
         save(pd.DataFrame({"code": [f"N{i} 1AB" for i in numbers], "x": 0.5, "label": "a"}))
 
     postcodes(range(600))
-    run("learn m.clair data.csv")
+    run("learn m.clair data.csv --keep code")
     postcodes(range(600, 2000))
     assert len(run("predict m.clair data.csv --json")) == 1400
     postcodes(range(600, 1001))

@@ -23,7 +23,6 @@ from ..convert.linearisation import Linearised
 from ..core._batches import classes_last, logits_of, returned
 from ..core._checks import Count, NotNegative, Positive, one_of
 from ..propagation._conversion import weight_variances
-from ..propagation._curvature import gauss_newton_diagonal
 from ..propagation._fixed_point import add_curvature
 from ..propagation._following import Followed, gaussian_copy, is_paper_network, learn_statistics
 from ..propagation._full_covariance import full_moments
@@ -37,6 +36,7 @@ from ..propagation.mask import frozen, variance_mask
 from ..propagation.moments import Moments, softmax_moments
 from ..propagation.networks import paper_network
 from ..propagation.prediction import Prediction
+from ..sites import Blocks, curvature
 
 # %% ../../nbs/2_clair/80_clair.ipynb #5589fd6d
 _Source = Annotated[str, one_of("adam", "curvature")]
@@ -109,13 +109,14 @@ def _correlated_variance(net: nn.Module, x: Tensor, bias: Tensor) -> Tensor | No
     return None
 
 
-def _curvature(learner: "_Variational", task: Task) -> dict[str, Tensor]:
+def _curvature(learner: "_Variational", task: Task) -> Blocks:
     "The Gauss-Newton diagonal of the whole task, estimated from some of its examples."
     x = task.x[torch.randperm(len(task.y))[: learner.curvature_examples].to(learner.device)]
     batches = map(learner.problem.prepare, x.split(learner.batch_size))
     probes = None if task.outputs.sum() <= 10 else 10
-    totals = gauss_newton_diagonal(learner.net, batches, outputs=task.outputs, probes=probes)
-    return {name: total * (len(task.y) / len(x)) for name, total in totals.items()}
+    return curvature(learner.net, batches, outputs=task.outputs, probes=probes, progress=False) * (
+        len(task.y) / len(x)
+    )
 
 
 @dataclass(kw_only=True)

@@ -111,13 +111,13 @@ class GEM(_Memory):
     def regularise(self) -> None:
         if not self.tasks:
             return
-        g, old = _gradients(self), []
+        g, old = _gradients(self.trained), []
         for x, y in self._stored():
             rows = torch.randint(len(y), (self.references,), device=self.device)
             self.net.zero_grad()
             self.loss(self.problem.prepare(x[rows]), y[rows]).backward()
-            old.append(_gradients(self))
-        _set_gradients(self, _project(g, torch.stack(old), self.margin))
+            old.append(_gradients(self.trained))
+        _set_gradients(self.trained, _project(g, torch.stack(old), self.margin))
 
 # %% ../../nbs/3_sites/54_memory.ipynb #5cc3b070
 def _herd(features: Tensor, count: int) -> Tensor:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .learners import _Trials
 from .quadratic import _flat, _PathIntegral
 from .scenarios import Task
-from ..core._checks import POSITIVE, Limits
+from ..core._checks import NotNegative, Positive
 from ..sites import Site
 
 # %% ../../nbs/3_sites/30_si.ipynb #d5c27920
@@ -23,11 +23,10 @@ from ..sites import Site
 class SI(_PathIntegral):
     "Synaptic intelligence."
 
-    strength: float = 1.0  # c, the weight of the penalty that stands in for old tasks
-    damping: float = 0.1  # ξ, added to each weight's squared distance
+    strength: NotNegative = 1.0  # c, the weight of the penalty that stands in for old tasks
+    damping: Positive = 0.1  # ξ, added to each weight's squared distance
 
     tunable: ClassVar[_Trials] = {"strength": (0.1, 1.0, 10.0, 100.0, 1e3, 1e4)}
-    _limits: ClassVar[Limits] = {"damping": POSITIVE}
 
     def fit(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> None:
         self._origin = _flat(self.trained)
@@ -36,4 +35,4 @@ class SI(_PathIntegral):
     def consolidate(self, task: Task) -> None:
         w = _flat(self.trained)
         importance = self._credit.relu() / ((w - self._origin).square() + self.damping)
-        self._keep(Site.around(w, self.site.precision + 2 * importance))
+        self._keep(Site.around(w, self._old_tasks().matrix.diagonal() + 2 * importance))

@@ -7,27 +7,31 @@ __all__ = ['Linearised', 'linearise']
 
 # %% ../../nbs/4_network/08_linearise.ipynb #65a61399
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core._batches import logits_of, outputs_of
 from ..ivon import IVON
-from ..propagation._curvature import units
-from ..propagation._row_gradients import Pass, precise, require_independent_rows, visit_rows
 from ..propagation.moments import Moments
 from ..propagation.prediction import Prediction
+from ..sites import Blocks, Diagonal, Kronecker, Site
+from ..sites._row_gradients import Pass, precise, require_independent_rows, units, visit_rows
 
 # %% ../../nbs/4_network/08_linearise.ipynb #b192953f
-def _variance(run: Pass, directions: Iterable[Tensor], count: int, variances: Mapping[str, Tensor]) -> Tensor:
+_Weights = tuple[Tensor, Tensor | None, Tensor | None]  # variances, and the rotations U and V, if any
+
+
+def _variance(run: Pass, directions: Iterable[Tensor], count: int, weights: Mapping[str, _Weights]) -> Tensor:
     "Var[vᵀf] for each row, and each of `count` directions v."
     total, done = run.outputs.new_zeros(len(run.rows), count), 0
     for k, gradients in run.gradients(directions):
         for name, g in gradients.items():
-            total[:, done : done + k] += g.over_weights(variances[name])
+            variance, U, V = weights[name]
+            total[:, done : done + k] += g.rotated(U, V).over_weights(variance)
         done += k
     return total
 
@@ -59,6 +63,10 @@ def _variances_by_name(model: nn.Module, posterior: _Posterior, default: float) 
             raise ValueError(f"There are variances for {unknown}, but the model has no such parameters.")
     elif isinstance(posterior, Real) or getattr(posterior, "shape", None) == ():
         given = dict.fromkeys(parameters, posterior)
+    elif isinstance(posterior, Site):
+        raise ValueError(
+            "`posterior` needs a variance for each weight here. Only `linearise` takes a `Site`."
+        )
     else:
         raise ValueError(
             "`posterior` must be a clair_nb IVON optimiser, a number, or variances by parameter name, "
@@ -76,39 +84,60 @@ def _variances_by_name(model: nn.Module, posterior: _Posterior, default: float) 
     return variances
 
 # %% ../../nbs/4_network/08_linearise.ipynb #50324d89
-def _class_logits(f: Tensor) -> Tensor:
-    "Logits with the classes last. A single logit is that of class 1, against a class 0 at zero."
-    f = f[:, None] if f.ndim == 1 else f
-    if f.shape[-1] == 1:
-        return F.pad(f, (1, 0))
-    if (f >= 0).all() and ((f.sum(-1) - 1).abs() < 1e-5).all():
-        raise ValueError("The model returns probabilities, but logits are needed. Remove its final softmax.")
-    return f
+def _rotated(model: nn.Module, blocks: Any) -> dict[str, _Weights]:
+    "The independent weights of a site's blocks."
+    if not isinstance(blocks, Blocks):
+        raise ValueError("A `Site` must have blocks by parameter name, as that of `laplace` has.")
+    parameters, found = dict(model.named_parameters()), {}
+    for name, block in blocks.items():
+        if name not in parameters or block.size != parameters[name].numel():
+            raise ValueError(f"The posterior has {block.size:,} weights in `{name}`, but the model has not.")
+        if not isinstance(block, Diagonal | Kronecker):
+            raise ValueError(f"The block of `{name}` is a {type(block).__name__}, not diagonal or Kronecker.")
+        U, V, values = block.rotation() if isinstance(block, Kronecker) else (None, None, block.values)
+        p, variance = parameters[name], Diagonal(values.flatten()).variances()
+        parts: Any = (
+            t if t is None else t.to(p.device, precise(p.dtype)) for t in (variance.view(p.shape), U, V)
+        )
+        found[name] = tuple(parts)
+    return found
 
 
 class _Variances(nn.Module):
     "Variances by parameter name, which move with their network. Certain parameters are left out."
 
-    def __init__(self, variances: Mapping[str, Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, _Weights]) -> None:
         super().__init__()
         self.names: list[str] = []
-        for name, variance in variances.items():
+        for name, (variance, U, V) in weights.items():
             if variance.numel() and variance.any():
                 single = not any(variance.stride())  # one number, expanded
-                kept = variance[(0,) * variance.ndim] if single else variance
-                self.register_buffer(str(len(self.names)), kept.clone(memory_format=torch.contiguous_format))
+                kept = (variance[(0,) * variance.ndim] if single else variance).clone(
+                    memory_format=torch.contiguous_format
+                )
+                for suffix, tensor in {"": kept, "U": U, "V": V}.items():
+                    self.register_buffer(f"{len(self.names)}{suffix}", tensor)
                 self.names.append(name)
 
-    def by_name(self) -> dict[str, Tensor]:
-        return {name: v.to(precise(v.dtype)) for name, v in zip(self.names, self.buffers(), strict=True)}
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        "`half()` leaves them in float32, where a small variance is not zero."
+        return super()._apply(
+            lambda t: t.to((like := fn(t.new_empty(0))).device, precise(like.dtype)), recurse
+        )
+
+    def by_name(self) -> dict[str, Any]:
+        return {
+            name: tuple(self._buffers.get(f"{i}{suffix}") for suffix in ("", "U", "V"))
+            for i, name in enumerate(self.names)
+        }
 
 
 def _gathered(
-    model: nn.Module, x: Any, names: Mapping[str, Tensor], pair: Callable[[Pass], tuple[Tensor, Tensor]]
+    model: nn.Module, x: Any, names: Collection[str], pair: Callable[[Pass], tuple[Tensor, Tensor]], read: Any
 ) -> tuple[Tensor, Tensor]:
     "The two tensors that `pair` gives on each pass, in the order of the rows of `x`."
     parts = []
-    visit_rows(model, x, names, lambda run: parts.append((run.rows, *pair(run))))
+    visit_rows(model, x, names, lambda run: parts.append((run.rows, *pair(run))), read)
     rows, first, second = (torch.cat(each) for each in zip(*parts, strict=True))
     order = rows.argsort()
     return first[order], second[order]
@@ -134,10 +163,14 @@ class Linearised(nn.Module):
     def __init__(
         self,
         model: nn.Module,  # Its weights are the means
-        variances: Mapping[str, Tensor],  # By parameter name, each shaped as its parameter
+        variances: Mapping[str, Tensor] | Site,  # By parameter name, each shaped as its parameter; or a site
     ) -> None:
         super().__init__()
-        self.model, self.variances = model, _Variances(variances)
+        if isinstance(variances, Site):
+            weights = _rotated(model, variances.precision)
+        else:
+            weights = {name: (v.to(precise(v.dtype)), None, None) for name, v in variances.items()}
+        self.model, self.variances = model, _Variances(weights)
 
     def forward(
         self,
@@ -151,7 +184,7 @@ class Linearised(nn.Module):
             f = run.outputs
             return f, _variance(run, units(f), f[0].numel(), variances).view(f.shape)
 
-        return Moments(*_gathered(self.model, _inputs(args, kwargs), variances, moments))
+        return Moments(*_gathered(self.model, _inputs(args, kwargs), variances, moments, outputs_of))
 
     def predict(
         self,
@@ -163,17 +196,19 @@ class Linearised(nn.Module):
 
         def prediction(run: Pass) -> tuple[Tensor, Tensor]:
             f = run.outputs
-            _require_one_label(logits := _class_logits(f))
+            _require_one_label(logits := run.logits)
             p, v = _winner(logits)
             return p, _variance(run, [v[:, -f[0].numel() :].view(f.shape)], 1, variances)[:, 0]
 
-        return Prediction(*_gathered(self.model, _inputs(args, kwargs), variances, prediction))
+        return Prediction(*_gathered(self.model, _inputs(args, kwargs), variances, prediction, logits_of))
 
 
 def linearise(
     model: nn.Module,  # Any differentiable module. It is not copied, and not changed
-    posterior: _Posterior,  # An IVON optimiser, variances by parameter or by its name, or one variance
+    posterior: _Posterior | Site,  # What `laplace` returns, an IVON optimiser, variances by parameter, or one
 ) -> Linearised:
     "A network that returns the `Moments` of `model`'s outputs, to first order, with every correlation kept."
     require_independent_rows(model)
-    return Linearised(model, _variances_by_name(model, posterior, 0.0))
+    return Linearised(
+        model, posterior if isinstance(posterior, Site) else _variances_by_name(model, posterior, 0.0)
+    )

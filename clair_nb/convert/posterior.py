@@ -7,8 +7,7 @@ __all__ = ['laplace']
 
 # %% ../../nbs/4_network/16_laplace.ipynb #51d78011
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,25 +15,25 @@ import torch.nn.functional as F
 from scipy.optimize import brentq
 from torch import Tensor, nn
 
-from .linearisation import _class_logits
-from ..core._checks import COUNT, POSITIVE, one_of, require
+from ..core._batches import split
+from ..core._checks import POSITIVE, one_of, require
 from ..core.devices import seeded
-from ..propagation._curvature import add_squares, root, units, zero_totals
-from ..propagation._row_gradients import Pass, count_rows, require_independent_rows, visit_rows
+from ..sites import Kronecker, Site, curvature
+from ..sites._inputs import require_finite
 
 # %% ../../nbs/4_network/16_laplace.ipynb #2a9727b4
-def _prior_precision(curvature: Mapping[str, Tensor], norm: float, loss: float) -> float:
+def _prior_precision(spectrum: list[Tensor], norm: float, loss: float) -> float:
     "The δ at which γ = min(δ ‖m‖², 2L)."
 
     def excess(log_delta: float) -> float:
         delta = math.exp(log_delta)
-        gamma = sum((h / (h + delta)).sum().item() for h in curvature.values())
+        gamma = sum((h / (h + delta)).sum().item() for h in spectrum)
         return math.log(gamma + 1e-300) - math.log(min(delta * norm, 2 * loss) + 1e-300)
 
     _require_crossing(excess(-60), excess(60))
     return math.exp(brentq(excess, -60, 60, xtol=1e-6))
 
-# %% ../../nbs/4_network/16_laplace.ipynb #bbea6543
+# %% ../../nbs/4_network/16_laplace.ipynb #1e83db80
 def _require_crossing(low: float, high: float) -> None:
     if not low > 0 > high:
         raise ValueError(
@@ -43,60 +42,11 @@ def _require_crossing(low: float, high: float) -> None:
         )
 
 
-def _chosen(
-    model: nn.Module, layers: Iterable[str | nn.Module] | str | nn.Module | None
-) -> dict[str, Tensor]:
-    "Zero curvature for each parameter of `layers`."
-    names = {p: name for name, p in model.named_parameters()}
-    if not names:
-        raise ValueError("The model has no parameters.")
-    if layers is None:
-        return zero_totals(model, None) or zero_totals(model, set(names.values()))
-    modules, chosen = dict(model.named_modules(remove_duplicate=False)), set()
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for layer in [layers] if isinstance(layers, str | nn.Module) else layers:
-        part: Any = (modules | parameters).get(layer) if isinstance(layer, str) else layer
-        found = list(part.parameters()) if isinstance(part, nn.Module) else [part]
-        if not found or not all(p in names for p in found):
-            last = [name for name, module in modules.items() if list(module.parameters(recurse=False))][-3:]
-            raise ValueError(
-                f"The model has no layer {layer!r} with weights. Its last such layers are {last}."
-            )
-        chosen |= {names[p] for p in found}
-    if not chosen:
-        raise ValueError("`layers` is empty. Leave it out to choose them all.")
-    return zero_totals(model, chosen)
-
-
-def _next_tokens(x: Mapping[str, Any], y: Tensor) -> Tensor:
-    "Hugging Face labels a causal language model with its own inputs, and shifts them inside its loss."
-    tokens = x.get("input_ids")
-    if isinstance(tokens, Tensor) and y.ndim == 2 and tokens.shape == y.shape:
-        return F.pad(y[:, 1:], (0, 1), value=-100) if ((y == tokens.to(y.device)) | (y == -100)).all() else y
-    return y
-
-
-def _pairs(batches: Iterable[Any]) -> Iterator[tuple[Any, Tensor]]:
-    batch = None
-    for batch in batches:
-        if isinstance(batch, Mapping) and "labels" in batch:
-            x = {key: value for key, value in batch.items() if key != "labels"}
-            y = _next_tokens(x, torch.as_tensor(batch["labels"]))
-        elif isinstance(batch, tuple | list) and len(batch) == 2:
-            x, y = batch
-        else:
-            raise ValueError(
-                f"Each batch must be a pair (x, y), or a dict with 'labels', not a {type(batch).__name__}. "
-                "For a single batch, pass [(x, y)]."
-            )
-        y = torch.as_tensor(y)
-        if y.shape[:1] != (count_rows(x),):
-            raise ValueError(f"A batch has {count_rows(x)} rows, but targets of shape {tuple(y.shape)}.")
-        if not y.isfinite().all():
-            raise ValueError("The targets hold a NaN or an infinity.")
-        yield x, y
-    if batch is None:
-        raise ValueError("`batches` is empty. If it is a generator, was it used up?")
+def _labelled(batches: Iterable[Any]) -> Iterable[Any]:
+    "The same batches, refused if they have no targets."
+    if isinstance(batches, Tensor | Mapping):
+        return batches  # one batch, which `curvature` explains
+    return (batch for batch in batches if split(batch, labelled=True))
 
 
 def _aligned(y: Tensor, shape: torch.Size, wanted: str) -> Tensor:
@@ -105,93 +55,76 @@ def _aligned(y: Tensor, shape: torch.Size, wanted: str) -> Tensor:
     return y.reshape(shape)
 
 
-def _cross_entropy(logits: Tensor, y: Tensor) -> tuple[float, Tensor]:
-    "The summed loss, and which positions count. The label -100 marks padding, as in PyTorch."
+def _cross_entropy(logits: Tensor, y: Tensor) -> float:
+    "The summed loss. The label -100 marks padding, as in PyTorch."
     log_p, classes = logits.cpu().double().log_softmax(-1), logits.shape[-1]
     if y.shape == logits.shape and y.is_floating_point() and ((y.sum(-1) - 1).abs() < 1e-3).all():
-        return -(y.cpu() * log_p).sum().item(), torch.ones_like(logits[..., :1])
+        return -(y.cpu() * log_p).sum().item()
     hint = ". For real targets, pass likelihood='gaussian'"
     y = _aligned(y, logits.shape[:-1], "labels (classes lie on the output's last axis)").cpu().double()
     if len(wrong := y[(y != -100) & ((y < 0) | (y >= classes) | (y != y.round()))]):
         raise ValueError(f"Labels must be whole numbers from 0 to {classes - 1}, not {wrong[0]:g}{hint}.")
-    loss = F.nll_loss(log_p.reshape(-1, classes), y.long().flatten(), reduction="sum")
-    return loss.item(), (y != -100)[..., None].to(logits)
+    return F.nll_loss(log_p.reshape(-1, classes), y.long().flatten(), reduction="sum").item()
 
 
-def _require_finite(tensors: Iterable[Tensor], what: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise FloatingPointError(f"The {what} holds a NaN or an infinity. Check the inputs and the weights.")
+class _Loss:
+    "Adds up the loss at unit noise, and counts real targets, as `curvature` goes through the rows."
+
+    def __init__(self, likelihood: str) -> None:
+        self.likelihood, self.total, self.targets = likelihood, 0.0, 0
+
+    def __call__(self, f: Tensor, y: Tensor, counted: Tensor | None) -> None:
+        require_finite(f, "model's output")
+        if self.likelihood == "categorical":
+            self.total += _cross_entropy(f, y)
+        else:
+            errors = (f - _aligned(y, f.shape, "targets"))[... if counted is None else counted]
+            self.total, self.targets = (
+                self.total + errors.square().sum().item() / 2,
+                self.targets + errors.numel(),
+            )
 
 
-def _check_settings(likelihood: str, prior_precision: float | None, noise: float | None, probes: Any) -> None:
-    require(one_of("categorical", "gaussian"), likelihood=likelihood)
-    for limit, name, value in zip(
-        (POSITIVE, POSITIVE, COUNT),
-        ("prior_precision", "noise", "probes"),
-        (prior_precision, noise, probes),
-        strict=True,
-    ):
-        if value is not None:
-            require(limit, **{name: value})
-    if noise is not None and likelihood != "gaussian":
+def _check_settings(structure: str, likelihood: str, **numbers: float | None) -> None:
+    require(one_of("diagonal", "kronecker"), structure=structure)
+    require(POSITIVE, **{name: value for name, value in numbers.items() if value is not None})
+    if numbers["noise"] is not None and likelihood != "gaussian":
         raise ValueError("`noise` belongs to likelihood='gaussian'.")
 
-# %% ../../nbs/4_network/16_laplace.ipynb #6d0f3603
-def _sweep(
-    model: nn.Module,
-    batches: Iterable[Any],
-    curvature: dict[str, Tensor],
-    likelihood: str,
-    probes: int | None,
-) -> tuple[float, int]:
-    "Add the batches' curvature at unit noise. Returns their summed loss, and the number of targets."
-    loss, targets = 0.0, 0
-
-    def visit(y: Tensor, run: Pass) -> None:
-        nonlocal loss, targets
-        f, y = run.outputs, y[run.rows.to(y.device)].to(run.outputs.device)
-        _require_finite([f], "model's output")
-        signs = probes or (4 if f[0].numel() > 20 else None)
-        if likelihood == "gaussian":
-            cost = (f - _aligned(y, f.shape, "targets")).square().sum().item() / 2
-            directions = units(f, signs)
-        else:
-            cost, counted = _cross_entropy(logits := _class_logits(f), y)
-            own = 1 if logits.numel() > f.numel() else logits.shape[-1]  # a lone logit is the last of two
-            roots = (counted * root(logits, u, likelihood) for u in units(logits, signs))
-            directions = (r[..., -own:].reshape(f.shape) for r in roots)
-        add_squares(curvature, run, directions)
-        loss, targets = loss + cost, targets + f.numel()
-
-    with seeded("laplace", device=next(model.parameters()).device):
-        for x, y in _pairs(batches):
-            visit_rows(model, x, curvature, partial(visit, y))
-    _require_finite(curvature.values(), "curvature")
-    return loss, targets
-
-
+# %% ../../nbs/4_network/16_laplace.ipynb #185e0834
+@torch.inference_mode(False)
 def laplace(
-    model: nn.Module,  # Trained, and left unchanged. A classifier returns logits
+    model: nn.Module,  # Trained, and left unchanged
     batches: Iterable[Any],  # Pairs (x, y) of its training data, or dicts with "labels". Read once
     *,
+    structure: str = "diagonal",  # Or "kronecker", which keeps the correlations within each layer
     likelihood: str = "categorical",  # Or "gaussian", for real targets
     layers: Iterable[str | nn.Module] | str | nn.Module | None = None,  # By default, all that are not frozen
     prior_precision: float | None = None,  # δ. By default it is chosen from the data
     noise: float | None = None,  # The deviation of real targets. By default, the root mean squared error
     probes: int | None = None,  # Random directions a row. By default exact up to 20 outputs, and 4 beyond
-) -> dict[str, Tensor]:
-    "The diagonal Laplace posterior's variances, by parameter name, for `linearise` or `convert`."
-    _check_settings(likelihood, prior_precision, noise, probes)
-    require_independent_rows(model)
-    curvature = _chosen(model, layers)
-    loss, targets = _sweep(model, batches, curvature, likelihood, probes)
+    progress: bool | None = None,  # Whether to show a progress bar. By default on a terminal, for long work
+) -> Any:
+    "The Laplace posterior, for `linearise`: variances by parameter name, or a `Site` if it is Kronecker."
+    _check_settings(structure, likelihood, prior_precision=prior_precision, noise=noise)
+    loss, parameter = _Loss(likelihood), next(model.parameters(), torch.empty(0))
+    chosen: dict[str, Any] = {"layers": layers, "structure": structure, "likelihood": likelihood}
+    chosen |= {"probes": "auto" if probes is None else probes, "progress": progress}
+    with seeded("laplace", device=parameter.device):
+        H = curvature(model, _labelled(batches), watch=loss, **chosen)
     if likelihood == "gaussian":
-        noise = noise or math.sqrt(2 * loss / targets)
+        noise = noise or math.sqrt(2 * loss.total / loss.targets)
         if not noise:
             raise ValueError("The model fits its targets exactly, so give their `noise`.")
-        curvature, loss = {name: h.div_(noise**2) for name, h in curvature.items()}, targets / 2
-    norm = sum(
-        model.get_parameter(name).detach().to(h).square().sum().item() for name, h in curvature.items()
-    )
-    delta = prior_precision or _prior_precision(curvature, norm, loss)
-    return {name: h.add_(delta).reciprocal_() for name, h in curvature.items()}
+        H, loss.total = H * noise**-2, loss.targets / 2
+    means = {name: model.get_parameter(name).detach() for name in H}
+    if prior_precision is None:
+        spectrum = [h.rotation()[2] if isinstance(h, Kronecker) else h.diagonal() for h in H.values()]
+        norm = sum(m.to(h).square().sum().item() for m, h in zip(means.values(), spectrum, strict=True))
+        prior_precision = _prior_precision(spectrum, norm, loss.total)
+    if structure == "diagonal":
+        return {
+            name: H[name].diagonal().add_(prior_precision).reciprocal_().view(m.shape)
+            for name, m in means.items()
+        }
+    return Site.around(torch.cat([m.flatten() for m in means.values()]), H + prior_precision)

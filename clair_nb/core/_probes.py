@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ._modes import without_cudnn
+
 # %% ../../nbs/9_internals/1_core/65_probes.ipynb #5bd7aaac
 def own_network(
     given: nn.Module | Callable[..., nn.Module], shape: tuple[int, ...], outputs: int
@@ -40,8 +42,8 @@ def own_network(
 def _reached(run: Callable[[], Tensor], weights: list[nn.Parameter], outputs: Tensor) -> list[Tensor]:
     for weight in weights:
         weight.grad = None
-    with torch.autograd.set_detect_anomaly(False), torch.backends.cudnn.flags(enabled=False):
-        scores = run()  # without cuDNN, whose recurrent layers have no gradient in evaluation mode
+    with torch.autograd.set_detect_anomaly(False), without_cudnn():
+        scores = run()
         if scores.grad_fn is not None and "Softmax" in scores.grad_fn.name():
             scores.grad_fn.register_hook(lambda _, dye: dye)
         scores.backward(torch.zeros_like(scores).masked_fill(outputs, torch.nan))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core._checks import Limit, require
+from ..core._modes import without_cudnn
 from ..core.devices import seeded
 
 # %% ../../nbs/5_poster/52_edge_of_stability.ipynb #3bd2e1dd
@@ -145,7 +146,7 @@ class SharpnessTracker:
             with (
                 seeded("sharpness", device=root.device),
                 sdpa_kernel(SDPBackend.MATH),
-                torch.backends.cudnn.flags(enabled=False),
+                without_cudnn(),
             ):
                 loss, start = self._loss(), torch.randn_like(root)
             g = _joined(torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True))

@@ -6,31 +6,11 @@
 __all__ = ['gauss_newton']
 
 # %% ../../nbs/9_internals/4_poster/27_gauss_newton.ipynb #495cf84a
-import torch
 from torch import Tensor, nn
 
 from ..core._checks import one_of, require
 from .local_training import _LOSSES
-from ..propagation._curvature import gauss_newton_diagonal, root, units
-from ..propagation._row_gradients import Pass, require_independent_rows, visit_rows
-
-# %% ../../nbs/9_internals/4_poster/27_gauss_newton.ipynb #b0f83632
-def _full_matrix(model: nn.Module, x: Tensor, weights: dict[str, Tensor], likelihood: str) -> Tensor:
-    sizes = [p.numel() for p in weights.values()]
-    total = next(iter(weights.values())).new_zeros(sum(sizes), sum(sizes))
-
-    def visit(run: Pass) -> None:
-        f = run.outputs.reshape(len(run.rows), -1)
-        for k, gradients in run.gradients(root(f, u, likelihood).view(run.outputs.shape) for u in units(f)):
-            g = total.new_zeros(len(f), k, len(total))
-            for name, columns in zip(weights, g.split(sizes, 2), strict=True):
-                if name in gradients:
-                    columns.copy_(gradients[name].block(slice(None), slice(None)))
-            total.addmm_(g.flatten(0, 1).T, g.flatten(0, 1))
-
-    for rows in x.split(64):  # bounds the memory of g
-        visit_rows(model, rows, weights, visit)
-    return (total + total.T) / 2
+from ..sites import curvature
 
 # %% ../../nbs/9_internals/4_poster/27_gauss_newton.ipynb #2292eead
 _MOST_FULL_WEIGHTS = 5000
@@ -51,10 +31,11 @@ def gauss_newton(model: nn.Module, x: Tensor, *, loss: str = "cross-entropy", fu
     size = sum(p.numel() for p in weights.values())
     if size == 0 or len(x) == 0:
         raise ValueError("Curvature needs a model with trainable parameters and at least one row of inputs.")
-    require_independent_rows(model)
     likelihood = "gaussian" if loss == "squared-error" else "categorical"
     if full:
         _check_full(size)
-        return _full_matrix(model, x, weights, likelihood)
-    diagonal = gauss_newton_diagonal(model, [x], likelihood=likelihood, names=weights)
-    return torch.cat([h.to(weights[name]).flatten() for name, h in diagonal.items()])
+    structure = "full" if full else "diagonal"
+    H = curvature(
+        model, [x], layers=weights, structure=structure, likelihood=likelihood, probes=None, progress=False
+    )
+    return (H.dense() if full else H.diagonal()).to(next(iter(weights.values())))

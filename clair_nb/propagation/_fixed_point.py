@@ -6,22 +6,24 @@
 __all__ = ['add_curvature']
 
 # %% ../../nbs/3_sites/42_fixed_point.ipynb #2e6376dd
-from collections.abc import Mapping
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .layers import gaussian_layers
+from ..sites import Blocks
 
 # %% ../../nbs/3_sites/42_fixed_point.ipynb #ef77b780
 @torch.no_grad()
 def add_curvature(
     model: nn.Module,
-    curvature: Mapping[str, Tensor],  # h, by parameter name
+    blocks: Blocks,  # of the curvature, whose diagonal is h
     weight: float,  # 1/β
 ) -> None:
     "Add `weight` times the curvature to the precision of each Gaussian weight."
-    found = {id(p): curvature.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()}
+    found = {
+        id(p): blocks[name].diagonal() if name in blocks else torch.zeros_like(p)
+        for name, p in model.named_parameters()
+    }
     for layer in gaussian_layers(model).values():
         h = torch.cat(
             [found[id(p)].reshape(len(p), -1) for p in (layer.weight, layer.bias) if p is not None], 1

@@ -149,6 +149,9 @@ def diagonal_moments(
 class Fused(nn.Sequential):
     "A faster `forward` for the layers of `paper_network` or `deterministic_network`."
 
+    def _as_plain(self) -> dict[str, Any]:
+        return {"forward": super().forward}
+
     def takes(self, x: Any) -> bool:
         "Does the fast route apply? Not to moments, nor to a Gaussian network's gradient in its input."
         return (

@@ -52,6 +52,10 @@ class GaussianLayer(nn.Module):
         means = self.means
         return self._split(means + (self.log_variance / 2).exp() * torch.randn_like(means))
 
+    def _as_plain(self) -> dict[str, Any]:
+        "The attributes that make it an ordinary layer at its means, as curvature needs."
+        return {"_sampling": True, "_draw": lambda: (self.weight, self.bias)}
+
 
 def _as_moments(x: Tensor | Moments) -> Moments:
     return x if isinstance(x, Moments) else Moments.certain(x)

@@ -81,7 +81,7 @@ class Precision(ABC):
     def __add__(self, other: "Precision | float") -> "Precision":
         "A number stands for that multiple of the identity."
         if not isinstance(other, Precision):
-            other = Diagonal(torch.full_like(self.diagonal(), other))
+            return self._ridged(other)
         if self.size != other.size:
             raise ValueError(f"Cannot add precisions over {self.size} and {other.size} weights.")
         return self._plus(other) or other._plus(self) or Sum(self, other)
@@ -89,6 +89,9 @@ class Precision(ABC):
     def _plus(self, other: "Precision") -> "Precision | None":
         "The sum, if it has this structure."
         return None
+
+    def _ridged(self, ridge: float) -> "Precision":
+        return self + Diagonal(torch.full_like(self.diagonal(), ridge))
 
     __radd__ = __add__
 
@@ -355,8 +358,11 @@ class Kronecker(Precision):
 
     def _plus(self, other: Precision) -> Precision | None:
         if isinstance(other, Diagonal) and (other.values == other.values[0]).all():
-            return Kronecker(self.left, self.right, self.ridge + other.values[0].item(), self.scale)
+            return self._ridged(other.values[0].item())
         return None
+
+    def _ridged(self, ridge: float) -> Precision:
+        return Kronecker(self.left, self.right, self.ridge + ridge, self.scale)
 
     def diagonal(self) -> Tensor:
         return self.scale * self.left.diagonal().outer(self.right.diagonal()).flatten() + self.ridge
@@ -504,6 +510,9 @@ class Blocks(Precision, Mapping[str, Precision]):
         if list(self) != list(other):
             raise ValueError(f"Cannot add blocks over the parameters {list(self)} and {list(other)}.")
         return Blocks({name: block + other[name] for name, block in self.items()})
+
+    def _ridged(self, ridge: float) -> Precision:
+        return Blocks({name: block + ridge for name, block in self.items()})
 
     def diagonal(self) -> Tensor:
         return torch.cat([block.diagonal() for block in self.values()])

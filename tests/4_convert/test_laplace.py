@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from clair_nb import laplace, linearise
-from clair_nb.propagation._curvature import gauss_newton_diagonal
+from clair_nb.sites import curvature
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,8 @@ def test_laplace_torch_agrees(likelihood):
 def test_the_prior_maximises_the_evidence_unless_the_loss_would_double(scale):
     model, x = nn.Linear(200, 2).double(), scale * torch.randn(30, 200).double()
     y = model(x).argmax(1)
-    h, variances = gauss_newton_diagonal(model, [x]), laplace(model, [(x, y)])
+    variances = laplace(model, [(x, y)])
+    h = {name: block.values.view_as(variances[name]) for name, block in curvature(model, [x]).items()}
     delta = (1 / variances["bias"] - h["bias"])[0]
     gamma = sum((h[name] * variances[name]).sum() for name in h)
     assert_close(gamma, 2 * F.cross_entropy(model(x), y, reduction="sum"), rtol=1e-5, atol=0)
@@ -89,8 +90,8 @@ def test_many_classes_are_probed_repeatably_and_leave_the_generator_alone():
     found = laplace(model, [(x, y)] * 10, prior_precision=1e-9)
     assert torch.equal(state, torch.get_rng_state())
     assert_close(found, laplace(model, [(x, y)] * 10, prior_precision=1e-9), rtol=0, atol=0)
-    for name, h in gauss_newton_diagonal(model, [x]).items():
-        assert_close(0.1 / found[name], h, rtol=0.15, atol=0)
+    for name, h in curvature(model, [x], probes=None).items():
+        assert_close(0.1 / found[name].flatten(), h.values, rtol=0.15, atol=0)
 
 
 def test_a_language_model_takes_hugging_faces_labels():
@@ -102,6 +103,26 @@ def test_a_language_model_takes_hugging_faces_labels():
     assert_close(posterior, laplace(model, [(x, torch.tensor([[2, 1, -100, -100], [3, 4, 5, -100]]))]))
     assert posterior.keys() == dict(model.named_parameters()).keys()
     assert (linearise(model, posterior)(**x).var > 0).all()
+
+
+def test_an_encoder_decoder_is_fed_its_shifted_labels():
+    hf = pytest.importorskip("transformers")
+    config = hf.T5Config(vocab_size=5, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2)
+    config.decoder_start_token_id = 0
+    model, (tokens, labels) = hf.T5ForConditionalGeneration(config), torch.randint(1, 5, (2, 3, 3))
+    x = {"input_ids": tokens, "decoder_input_ids": F.pad(labels[:, :-1], (1, 0))}
+    assert_close(laplace(model, [{"input_ids": tokens, "labels": labels}]), laplace(model, [(x, labels)]))
+
+
+@pytest.mark.parametrize("structure", ["diagonal", "kronecker"])
+def test_inference_mode_changes_nothing_and_progress_counts_rows(structure, capsys):
+    model, x, y = classifier()
+    expected = linearise(model, laplace(model, [(x, y)], structure=structure))(x).var
+    assert not capsys.readouterr().err
+    with torch.inference_mode():
+        posterior = laplace(model, [(x.clone(), y.clone())], structure=structure, progress=True)
+        assert_close(linearise(model, posterior)(x).var, expected)
+    assert "40 rows" in capsys.readouterr().err
 
 
 X, Y, LAYER = torch.randn(4, 3), torch.tensor([0, 1, 2, 0]), nn.Linear(3, 3)
@@ -130,7 +151,9 @@ def unused_layer():
         (lambda: laplace(LAYER, [(X, Y)], noise=1), "belongs to"),
         (lambda: laplace(SOFTMAX, [(X, Y)], layers="head"), r"no layer 'head'.*\['0'\]"),
         (lambda: laplace(LAYER, [(X, Y)], layers=[]), "empty"),
-        (lambda: laplace(SOFTMAX, [(X, Y)]), "final softmax"),
+        (lambda: laplace(LAYER, [{"input": X, "target": Y}]), r"'labels', but has only \['input', 'target'"),
+        (lambda: laplace(LAYER, [(X, Y)], structure="full"), "diagonal, kronecker"),
+        (lambda: laplace(LAYER, [(X, Y)], probes=0), "probes must"),
         (lambda: laplace(nn.ReLU(), [(X, Y)]), "no parameters"),
         (lambda: laplace(unused_layer(), [(X, Y)]), "No prior can be chosen"),
     ],

@@ -20,8 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from clair_nb import IVON, laplace, linearise
 from clair_nb.continual.fisher import fisher_diagonal
 from clair_nb.convert import convert
-from clair_nb.propagation import _layer_gradients, _row_gradients
-from clair_nb.propagation._curvature import gauss_newton_diagonal
+from clair_nb.sites import _layer_gradients, _row_gradients, curvature
 
 
 @pytest.fixture(autouse=True)
@@ -209,8 +208,11 @@ def agrees(model, x):
         expected = sum(J[name].square() @ variances[name].flatten() for name in J)
         assert_close(found.mean, f, rtol=1e-9, atol=1e-12)
         assert_close(found.var, expected.view(f.shape), rtol=1e-9, atol=1e-12)
-    for name, h in gauss_newton_diagonal(model, [x], likelihood="gaussian").items():
-        assert_close(h.flatten(), J[name].square().sum((0, 1)), rtol=1e-9, atol=1e-12)
+    if f.ndim == 3 and isinstance(x, dict):  # curvature leaves out the outputs of padding
+        real = x["attention_mask"][..., None].expand(f.shape).reshape(len(f), -1, 1)
+        J = {name: j * real for name, j in J.items()}
+    for name, h in curvature(model, [(x,)], likelihood="gaussian", probes=None).items():
+        assert_close(h.diagonal(), J[name].square().sum((0, 1)), rtol=1e-9, atol=1e-12)
     assert snapshot(model) == before
     assert_close(x, given, rtol=0, atol=0)
 
@@ -323,6 +325,22 @@ def test_half_precision_and_scripted_models():
     assert_close(linearise(scripted, 1e-4)(x).var, expected)
 
 
+def test_a_small_variance_survives_half_precision():
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    expected = linearise(layer, 1e-8)(x).var
+    for net in linearise(copy.deepcopy(layer).half(), 1e-8), linearise(layer, 1e-8).half():
+        assert_close(net(x.half()).var, expected, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize(("outputs", "squash"), [(1, nn.Sigmoid()), (3, nn.Softmax(1))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_final_softmax_or_sigmoid_is_undone(outputs, squash, dtype):
+    layer, x, y = nn.Linear(3, outputs).to(dtype), torch.randn(4, 3).to(dtype), torch.tensor([0, 1, 1, 0])
+    plain, squashed = nn.Sequential(layer), nn.Sequential(layer, squash)
+    assert_close(laplace(squashed, [(x, y)]), laplace(plain, [(x, y)]))
+    assert_close(tuple(linearise(squashed, 0.1).predict(x)), tuple(linearise(plain, 0.1).predict(x)))
+
+
 def test_a_module_that_fails_on_one_row():
     layers, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(5, 3)
     squeezing = Module(lambda m, x: m.f(x.squeeze()), f=layers)
@@ -358,9 +376,9 @@ def test_a_nan_shows_in_its_own_row_alone():
 def test_a_converted_network_has_the_curvature_of_its_means():
     layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)
     model, x, mask = nn.Sequential(*layers), torch.randn(5, 1, 4, 4), torch.tensor([True, False, True])
-    expected = gauss_newton_diagonal(model, [x], outputs=mask)
-    assert_close(gauss_newton_diagonal(convert(model, 0.1), [x], outputs=mask), expected)
-    assert not expected["4.bias"][1] and expected["4.bias"][0]
+    expected = curvature(model, [x], outputs=mask)
+    assert_close(curvature(convert(model, 0.1), [x], outputs=mask).diagonal(), expected.diagonal())
+    assert not expected["4.bias"].values[1] and expected["4.bias"].values[0]
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru", "packed", "bag", "vit"])
@@ -373,13 +391,14 @@ def test_the_fisher_of_recurrent_embedding_and_attention_modules(name):
 
 
 X, LAYER = torch.randn(4, 3), nn.Linear(3, 3)
-SOFTMAX, UNTRACKED = nn.Sequential(LAYER, nn.Softmax(1)), nn.BatchNorm1d(3, track_running_stats=False)
+UNTRACKED = nn.BatchNorm1d(3, track_running_stats=False)
+BY_HAND = Module(lambda m, x: F.normalize(m.a(x).exp(), p=1), a=LAYER)  # a softmax that cannot be undone
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linearise(SOFTMAX, 1.0).predict(X), "final softmax"),
+        (lambda: linearise(BY_HAND, 1.0).predict(X), "final softmax"),
         (lambda: linearise(UNTRACKED, 1.0), "no running statistics"),
         (lambda: fisher_diagonal(UNTRACKED, X), "no running statistics"),
         (lambda: linearise(LAYER, {"wieght": 1.0}), "no such parameters"),

@@ -50,6 +50,25 @@ class RowGradient:
             rows = squares.flatten(0, 1)
             total.view(-1).add_(rows[0] if len(rows) == 1 else rows.sum(0))
 
+    def deltas(self) -> Tensor | None:
+        "Δ as (rows × directions × positions, units), if G is Δᵀ A."
+        return None
+
+    def rotated(self, U: Tensor | None, V: Tensor | None) -> "RowGradient":
+        "Uᵀ G V, with G as the matrix `weight.flatten(1)`. None is the identity."
+        return self if U is None and V is None else _Rotated(self, U, V)
+
+
+class _Rotated(RowGradient):
+    def __init__(self, g: RowGradient, U: Tensor | None, V: Tensor | None) -> None:
+        super().__init__(g.n, g.k, g.size)
+        self.g, self.U, self.V = g, U, V
+
+    def block(self, rows: slice, directions: slice) -> Tensor:
+        g, U, V = self.g.block(rows, directions), self.U, self.V
+        g = g if V is None else g.unflatten(2, (-1, len(V))) @ V
+        return (g if U is None else U.T @ g.flatten(2).unflatten(2, (len(U), -1))).flatten(2)
+
 # %% ../../nbs/9_internals/2_networks/80_layer_gradients.ipynb #8d1af4b8
 class Dense(RowGradient):
     def __init__(self, delta: Tensor, a: Tensor, transposed: bool = False) -> None:
@@ -80,6 +99,15 @@ class Dense(RowGradient):
             left.addcmul_(delta, delta)
         (total.T if self.transposed else total.flatten(1)).addmm_(left.T, right)
 
+    def deltas(self) -> Tensor:
+        return self.delta.flatten(0, 2)
+
+    def rotated(self, U: Tensor | None, V: Tensor | None) -> RowGradient:
+        U, V = (V, U) if self.transposed else (U, V)
+        return Dense(
+            self.delta if U is None else self.delta @ U, self.a if V is None else self.a @ V, self.transposed
+        )
+
 # %% ../../nbs/9_internals/2_networks/80_layer_gradients.ipynb #270d37e8
 class _Grouped(RowGradient):
     def __init__(self, delta: Tensor, a: Tensor, shape: torch.Size, groups: int, **geometry: Any) -> None:
@@ -95,6 +123,9 @@ class _Grouped(RowGradient):
         shape = (n * k * self.shape[0], *self.shape[1:])
         g = self.kernel_gradient(a.transpose(0, 1).flatten(1, 2), shape, side_by_side, groups=n * self.groups)
         return g.reshape(n, self.groups, k, -1).transpose(1, 2).flatten(2)
+
+    def deltas(self) -> Tensor | None:
+        return self.delta.movedim(3, -1).flatten(0, -2) if self.groups == 1 else None
 
 
 def convolution(delta: Tensor, a: Tensor, shape: torch.Size, groups: int = 1, **geometry: Any) -> RowGradient:
@@ -164,3 +195,8 @@ class Shared(RowGradient):
         for use in self.uses[1:]:
             total += use.block(rows, directions)
         return total
+
+    def deltas(self) -> Tensor | None:
+        parts: Any = [use.deltas() for use in self.uses]
+        alike = len({getattr(use, "transposed", False) for use in self.uses}) == 1
+        return torch.cat(parts) if alike and all(part is not None for part in parts) else None

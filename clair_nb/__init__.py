@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
     from .continual.scenarios import from_tasks
     from .continual.task_loop import learn_tasks
-    from .convert import laplace, linearise
+    from .convert import laplace, linearise, load_site, merge, protect, rebuild_head, remember
     from .core.pickles import old_pickles
     from .experiments.comparison import compare
     from .federated import federate
@@ -28,6 +28,11 @@ _HOME = {
     "federate": "federated",
     "laplace": "convert",
     "linearise": "convert",
+    "remember": "convert",
+    "load_site": "convert",
+    "protect": "convert",
+    "rebuild_head": "convert",
+    "merge": "convert",
     "compare": "experiments.comparison",
     "old_pickles": "core.pickles",
 }
@@ -42,6 +47,11 @@ __all__ = [
     "federate",
     "laplace",
     "linearise",
+    "remember",
+    "load_site",
+    "protect",
+    "rebuild_head",
+    "merge",
     "compare",
     "old_pickles",
 ]

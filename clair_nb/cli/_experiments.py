@@ -128,7 +128,7 @@ def _demo(args: argparse.Namespace) -> None:
         )
     print(f"\nexact keeps its kernels fixed and reads the data once.\nFigure: {args.out / 'demo.png'}")
 
-# %% ../../nbs/8_look_up/10_experiment_commands.ipynb #bda102e3
+# %% ../../nbs/8_look_up/10_experiment_commands.ipynb #10e4e1e2
 def _reproduce(args: argparse.Namespace) -> None:
     from clair_nb.experiments._runs import device_folder
     from clair_nb.experiments.report import holds_full_report, write_report
@@ -148,16 +148,20 @@ def _reproduce(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    from clair_nb.experiments._linearise_speed import linearise_benchmark, linearise_report
+    from clair_nb.experiments import _linearise_speed as networks
     from clair_nb.experiments.speed import benchmark, speed_report
 
     result, reports, settings = {}, [], (args.rounds, sys.stderr.isatty(), args.device)
-    if args.only != "linearise":
+    if args.only in (None, "clair"):
         result = benchmark(*settings)
         reports.append(speed_report(result))
-    if args.only != "clair":
-        result["linearise"] = linearise_benchmark(*settings)
-        reports.append(linearise_report(result["linearise"]))
+    for name, measure, report in (
+        ("linearise", networks.linearise_benchmark, networks.linearise_report),
+        ("protect", networks.protect_benchmark, networks.protect_report),
+    ):
+        if args.only in (None, name):
+            result[name] = measure(*settings)
+            reports.append(report(result[name]))
     print(json.dumps(result, indent=1) if args.json else "\n\n".join(reports))
 
 
@@ -241,5 +245,5 @@ def _add_commands(commands: Any) -> None:
     bench.add_argument("--json", action="store_true", help="print the raw figures")
     bench.add_argument("--rounds", type=int, default=15, help="timings of each contender")
     bench.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:N, mps or auto")
-    bench.add_argument("--only", choices=["clair", "linearise"], help="one of the two sections")
+    bench.add_argument("--only", choices=["clair", "linearise", "protect"], help="one section")
     bench.set_defaults(handler=_bench)

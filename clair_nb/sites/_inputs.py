@@ -203,7 +203,9 @@ class Gram:
             self._total = rows.square().sum(0) + (0 if self._total is None else self._total)
         else:
             with no_autocast(rows.device):
-                self._total = rows.T @ rows if self._total is None else self._total.addmm_(rows.T, rows)
+                self._total = rows.new_zeros(d, d) if self._total is None else self._total
+                for i in range(0, d, step := max(128, d // 8)):  # only the upper triangle, in strips
+                    self._total[i : i + step, i:].addmm_(rows[:, i : i + step].T, rows[:, i:])
 
     def _compress(self, rank: int) -> None:
         rows, self._buffer = require_finite(torch.cat(self._buffer)), []
@@ -220,6 +222,7 @@ class Gram:
         total = require_finite(self._total) / count
         if total.ndim == 1:
             return Diagonal(total)
+        total = total.triu() + total.triu(1).T
         with no_autocast(total.device):
             return LowRank.of(total, self.rank) if self.rank and len(total) > self.rank else Full(total)
 

@@ -77,3 +77,11 @@ def test_the_section_on_linearise_runs_from_the_command_line(oracle, monkeypatch
     report = capsys.readouterr().out
     assert re.search(r"`predict`, in plain passes \| \d", report) and "CLAIR" not in report
     assert ("not installed" in report) != oracle
+
+
+def test_the_section_on_protect_runs_from_the_command_line(monkeypatch, capsys):
+    tiny = {"tiny": lambda: (torch.nn.Linear(8, 2), torch.randn(4, 8))}
+    monkeypatch.setattr(_linearise_speed, "_TIMED", tiny)
+    main(["bench", "--only", "protect", "--rounds", "1"])
+    report = capsys.readouterr().out
+    assert re.search(r"with four sites \| \d", report) and "`predict`" not in report

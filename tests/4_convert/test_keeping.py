@@ -1,0 +1,462 @@
+"""`remember`, `protect`, `rebuild_head` and `merge`, on networks, wrappers and loops that are not ours."""
+
+import copy
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from clair_nb import IVON, load_site, merge, protect, rebuild_head, remember
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "site-v1.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def dense(classes=3):
+    return nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, classes))
+
+
+def rows(part, count=64):
+    """Inputs that use only the first, or only the last, four of twelve features."""
+    x = torch.zeros(count, 12)
+    x[:, 8 * part : 8 * part + 4] = torch.randn(count, 4)
+    return x
+
+
+def blobs(classes, count=40):
+    centres = 4 * torch.randn(8, 12, generator=torch.Generator().manual_seed(1))
+    y = torch.tensor(classes).repeat(count)
+    return centres[y] + torch.randn(len(y), 12), y
+
+
+def fit(model, optimizer, x, y, steps=10):
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x).float(), y)).backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return model
+
+
+def state(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def changed(model, before):
+    return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+def transformer(kind, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind.startswith("GPT2"):
+        config = transformers.GPT2Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1, **options)
+    else:
+        config = transformers.BertConfig(**sizes, intermediate_size=32, initializer_range=0.2, **options)
+    return getattr(transformers, kind)(config).eval()
+
+
+def sentences(classes=(0, 1), count=24, padding=0):
+    y = torch.tensor(classes).repeat(count)
+    generator = torch.Generator().manual_seed(sum(classes))
+    ids = 1 + 6 * y[:, None] + torch.randint(3, (len(y), 5), generator=generator)
+    ids[::3, -2:] = 0
+    ids = F.pad(ids, (0, padding))
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": y}
+
+
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    gpt2 = "GPT2" in type(model).__name__
+    layers = ["c_attn", "c_fc"] if gpt2 else ["query", "value", "intermediate.dense"]
+    config = peft.LoraConfig(r=2, target_modules=layers, fan_in_fan_out=gpt2, **options)
+    return peft.get_peft_model(copy.deepcopy(model), config).eval()
+
+
+# remember, and the file
+
+
+def test_remember_changes_nothing_and_repeats():
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)
+    )
+    x, before = torch.randn(9, 2, 8, 8), state(model)
+    random = torch.get_rng_state()
+    first, second = remember(model, [x]), remember(model, [x])
+    assert not changed(model, before) and model[1].training and torch.equal(random, torch.get_rng_state())
+    assert list(first.layers) == ["0.weight", "4.weight"]
+    assert torch.equal(first.factor("0.weight").dense(), second.factor("0.weight").dense())
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_padding_changes_no_site(kind):
+    model = transformer(kind)
+    batches = [sentences(padding=padding) for padding in (0, 4)]
+    if "LM" in kind:
+        batches = [batch | {"labels": batch["input_ids"]} for batch in batches]
+    plain, padded = (remember(model, [batch]) for batch in batches)
+    assert len(plain.layers) >= 4 and not any("wte" in name or "lm_head" in name for name in plain.layers)
+    for name in plain.layers:
+        assert_close(plain.factor(name).dense(), padded.factor(name).dense(), atol=2e-2, rtol=0)
+
+
+def test_a_site_is_at_most_half_the_size_of_its_weights(tmp_path):
+    model = nn.Sequential(nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 4))
+    remember(model, [(torch.randn(64, 400), torch.arange(64) % 4)]).save(tmp_path / "site")
+    assert 0.45 < (tmp_path / "site").stat().st_size / sum(layer.weight.nbytes for layer in model[::2]) <= 0.5
+
+
+def test_the_file_keeps_everything_and_notices_damage(tmp_path):
+    model, path = dense(), tmp_path / "site.safetensors"
+    (site := remember(model, [blobs([0, 1, 2])])).save(path)
+    rebuild_head(first := copy.deepcopy(model), [site])
+    rebuild_head(model, [load_site(path)])
+    assert not changed(model, state(first))
+    good = path.read_bytes()
+    for bad in (good[:-1] + bytes([good[-1] ^ 1]), good.replace(b"120", b"121"), good[:-9]):
+        path.write_bytes(bad)
+        with pytest.raises(ValueError, match="damaged"):
+            load_site(path)
+    path.write_bytes(good.replace(b'format\\": 1', b'format\\": 9'))
+    with pytest.raises(ValueError, match="Upgrade"):
+        load_site(path)
+
+
+def waves():
+    """The network and rows from which the kept file was made. They need no random numbers."""
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 2))
+    nn.utils.vector_to_parameters(torch.arange(34.0).square().sin(), model.parameters())
+    x = torch.arange(90.0).square().cos().view(30, 3)
+    return model, x, (x[:, 0] > 0).long()
+
+
+def test_a_site_of_format_1_opens_whole():
+    model, x, y = waves()
+    site = load_site(FIXTURE)
+    assert_close(site.factor("0.weight").dense(), x.T @ x / x.square().sum(0).mean(), atol=2e-3, rtol=0)
+    rebuild_head(kept := copy.deepcopy(model), [site], tolerance=1e-4)
+    rebuild_head(model, [remember(model, [(x, y)])])
+    assert_close(kept(x), model(x), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [([], "empty"), ([torch.full((2, 12), torch.nan)], "NaN"), (torch.ones(2, 12), "single batch")],
+)
+def test_remember_refuses(batches, message):
+    model = dense()
+    with pytest.raises(ValueError, match=message):
+        remember(model, batches)
+    assert model.training and not model._forward_hooks
+
+
+# protect
+
+OPTIMIZERS = {
+    "AdamW": lambda p: torch.optim.AdamW(p, 0.02, weight_decay=0.5),
+    "fused": lambda p: torch.optim.Adam(p, 0.02, fused=True),
+    "SGD": lambda p: torch.optim.SGD(p, 0.3, momentum=0.9, weight_decay=0.01),
+    "LBFGS": lambda p: torch.optim.LBFGS(p, 0.3, max_iter=2),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_keeps_old_answers_and_learns_new_ones(name):
+    start, old, new = dense(), rows(0), rows(1) + 0.3 * rows(0)
+    y, moved = new[:, 8:11].argmax(1), []
+    for sites in ([], [remember(start, [old])]):
+        model = copy.deepcopy(start)
+        with protect(model, optimizer := OPTIMIZERS[name](model.parameters()), sites, strength=100):
+            fit(model, optimizer, new, y, 25)
+        moved.append((model(old) - start(old)).norm())
+    assert moved[1] < 0.2 * moved[0] and (model(new).argmax(1) == y).float().mean() > 0.8
+    assert changed(model, state(start)) == {"0.weight", "2.weight"}
+    assert len(changed(fit(model, optimizer, new, y, 1), state(start))) == 4  # the block has ended
+
+
+def test_ivon_is_protected():
+    model = dense()
+    before, optimizer = state(model), IVON(model.parameters(), lr=0.1, ess=100)
+    protect(model, optimizer, [remember(model, [rows(0)])])
+    for _ in range(2):
+        with optimizer.sampled_params(train=True):
+            optimizer.zero_grad()
+            model(rows(1)).square().mean().backward()
+        optimizer.step()
+    assert changed(model, before) == {"0.weight", "2.weight"}
+
+
+@pytest.mark.parametrize("kind", ["conv", "Conv1D", "wide", "subclass"])
+def test_a_step_is_multiplied_by_the_inverse(kind):
+    """Against the matrices themselves. Three sites are more than a wide layer's rank can hold."""
+    if kind == "conv":
+        model, xs = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), torch.randn(3, 9, 2, 3, 3)
+        inputs = [F.unfold(x, 2).mT.flatten(0, 1) for x in xs]
+    elif kind == "Conv1D":
+        model = pytest.importorskip("transformers.pytorch_utils").Conv1D(5, 5)
+        inputs = xs = torch.randn(3, 9, 5)
+    else:
+        model = nn.Linear(width := 1100 if kind == "wide" else 5, 2)
+        inputs = xs = torch.randn(3, 9, width)
+
+    class Mine(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    plain = torch.optim.SGD(model.parameters(), 1.0)
+    optimizer = Mine(model.parameters(), 1.0) if kind == "subclass" else plain
+    protect(model, optimizer, [remember(model, [x], rank=180) for x in xs], strength=2)
+    before, model.weight.grad = model.weight.detach().clone(), (step := torch.randn_like(model.weight))
+    optimizer.step()
+    step, got = (t.T if kind == "Conv1D" else t.flatten(1) for t in (step, before - model.weight.detach()))
+    A = sum(a.T @ a / a.square().sum(0).mean() for a in inputs)
+    assert_close(got, torch.linalg.solve(torch.eye(len(A)) + 2 * A, step.T).T, atol=5e-3, rtol=0)
+
+
+def test_batch_norm_statistics_are_held_and_used():
+    model = nn.Sequential(nn.Linear(12, 6), nn.BatchNorm1d(6), nn.Linear(6, 3))
+    before, optimizer, x = state(model), torch.optim.AdamW(model.parameters()), rows(1)
+    with protect(model, optimizer, [remember(model, [rows(0)])]):
+        fit(model.train(), optimizer, x, torch.arange(64) % 3)
+        assert model[1].training and torch.equal(model(x), copy.deepcopy(model).eval()(x))
+        (twin := copy.deepcopy(model))(x)
+    assert changed(model, before) == {"0.weight", "2.weight"} and "1.running_mean" in changed(twin, before)
+    model(x)
+    assert "1.running_mean" in changed(model, before)
+
+
+def test_what_no_site_can_hold_is_named():
+    model = dense()
+    model.register_buffer("average", torch.zeros(1))
+    model.register_forward_pre_hook(lambda module, x: x[0] - module.average)
+    site, optimizer = remember(model, [rows(0)]), torch.optim.SGD(model.parameters(), 0.1)
+    model.append(nn.Linear(3, 2))
+    with pytest.warns(UserWarning, match="No site knows 3.weight"):
+        protect(model, optimizer, [site]).remove()
+    protect(model, optimizer, [site], free=["3"])
+    model.average += 1
+    with pytest.warns(UserWarning, match="buffer average"):
+        optimizer.step()
+
+
+def test_an_unused_or_resized_head_is_free():
+    model = dense()
+    model[1].add_module("other", nn.Linear(32, 2))
+    site = remember(model, [rows(0)])
+    model[2] = nn.Linear(32, 5)
+    before, optimizer = state(model), torch.optim.SGD(model.parameters(), 1.0)
+    protect(model, optimizer, [site])
+    for p in model.parameters():
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    free = {name for name, p in model.named_parameters() if torch.equal(p, before[name] - 1)}
+    assert free == {"1.other.weight", "1.other.bias", "2.weight", "2.bias"}
+
+
+def test_mixed_precision_and_accumulation():
+    start, x, y = dense(), rows(1) + rows(0), torch.arange(64) % 3
+    site, models = remember(start, [rows(0)]), [copy.deepcopy(start) for _ in range(3)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.5) for model in models]
+    for model, optimizer in zip(models, optimizers, strict=True):
+        protect(model, optimizer, [site])
+    fit(models[0], optimizers[0], x, y, 1)
+    scaler = torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        for part in torch.arange(64).chunk(2):
+            scaler.scale(F.cross_entropy(models[1](x[part]), y[part]) / 2).backward()
+        scaler.step(optimizers[1])
+    fit(models[2].bfloat16(), optimizers[2], x.bfloat16(), y, 1)
+    step = (models[0][2].weight - start[2].weight).norm()
+    for model, error in zip(models[1:], (0.02, 0.15), strict=True):
+        assert (model[2].weight - models[0][2].weight).norm() < error * step
+
+
+def test_tied_embeddings_and_norms_of_a_decoder_are_held():
+    model, ids = transformer("GPT2LMHeadModel"), torch.randint(40, (4, 6))
+    before, optimizer = state(model), torch.optim.AdamW(model.parameters())
+    protect(model, optimizer, [site := remember(model, [{"input_ids": ids}])])
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    assert changed(model, before) == set(site.layers) and len(site.layers) == 4
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "GPT2ForSequenceClassification"])
+@pytest.mark.parametrize("fresh", [True, False])
+def test_lora_spares_the_old_inputs(kind, fresh):
+    """A new adapter under the plain network's site, or a trained one under its own."""
+    base, old, new = (
+        transformer(kind),
+        sentences(count=1),
+        sentences((2, 3)) | {"labels": torch.arange(48) % 2},
+    )
+    start, moved = with_lora(base, init_lora_weights=fresh), []
+    for sites in ([], [remember(base if fresh else start, [old])]):
+        model = copy.deepcopy(start)
+        protect(model, optimizer := torch.optim.Adam(model.parameters(), 0.01), sites, strength=300)
+        for _ in range(5):
+            model(**new).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        moved.append((model(**old).logits - start(**old).logits).norm())
+    assert moved[1] < 0.1 * moved[0] and model(**new).loss < start(**new).loss
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_is_protected_and_resumes(tmp_path, lora):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+    base, batch = transformer("BertForSequenceClassification"), sentences()
+    site, data = remember(base, [batch]), [{key: value[i] for key, value in batch.items()} for i in range(48)]
+
+    def run(resume=None):
+        model = with_lora(base, task_type="SEQ_CLS") if lora else copy.deepcopy(base)
+        protect(model, optimizer := torch.optim.AdamW(model.parameters(), 0.01), [site])
+        options = {"max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": 2, "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, report_to=[], disable_tqdm=True, **options)
+        transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train(resume)
+        return model.merge_and_unload() if lora else model
+
+    with warnings.catch_warnings(action="ignore"):
+        whole, resumed = run(), run(str(tmp_path / "checkpoint-2"))
+    assert {"classifier.weight"} < changed(whole, state(base)) <= set(site.layers)
+    assert_close(state(resumed), state(whole))
+
+
+def test_protect_refuses_and_leaves_no_trace():
+    model, other = dense(), nn.Sequential(nn.Linear(12, 8), nn.Tanh(), nn.Linear(8, 3))
+    site, optimizer = remember(model, [rows(0)]), torch.optim.SGD(model.parameters(), 0.1)
+    for message, arguments in {
+        "another architecture.*0.weight": (optimizer, [site, remember(other, [rows(0)])]),
+        "load_site": (optimizer, ["june.safetensors"]),
+        "strength": (optimizer, [site], float("nan")),
+        "`free` names 'head'": (optimizer, [site], 1, ["head"]),
+        "no parameter of this model": (torch.optim.SGD(other.parameters()), [site]),
+        "would be held": (torch.optim.SGD([model[0].bias]), [site]),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            protect(model, *arguments)
+    with protect(model, optimizer, site), pytest.raises(ValueError, match="already protected"):
+        protect(model, optimizer, site)
+    model[0].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="NaN.*0.weight"):
+        protect(model, optimizer, [site])
+    assert not optimizer._optimizer_step_post_hooks
+
+
+def test_other_adapters_are_refused():
+    with pytest.raises(ValueError, match="not plain LoRA"):
+        remember(with_lora(transformer("BertModel"), use_dora=True), [sentences()])
+
+
+# rebuild_head
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "GPT2ForSequenceClassification"])
+def test_a_grown_head_saves_and_loads_through_transformers(tmp_path, kind):
+    model, lessons = transformer(kind, id2label={0: "no", 1: "yes"}), [sentences(), sentences((2, 4))]
+    rebuild_head(model, [remember(model, [lesson]) for lesson in lessons])
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert loaded.config.id2label[1] == "yes" and loaded.config.num_labels == 5
+    for lesson in lessons:
+        assert_close((logits := loaded(**lesson).logits), model(**lesson).logits)
+        assert (logits.argmax(1) == lesson["labels"]).float().mean() > 0.9
+
+
+def test_a_grown_head_saves_and_loads_through_timm(tmp_path):
+    timm = pytest.importorskip("timm")
+    model, x = timm.create_model("test_resnet", num_classes=2).eval(), torch.randn(12, 3, 32, 32)
+    rebuild_head(model, [remember(model, [(x, torch.arange(12) % 3)])])
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    assert_close(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(x), model(x))
+
+
+def test_a_lora_model_gets_its_head():
+    model = with_lora(
+        transformer("BertForSequenceClassification"), task_type="SEQ_CLS", init_lora_weights=False
+    )
+    rebuild_head(model, [site := remember(model, [lesson := sentences((0, 1, 2))])])
+    assert (model(**lesson).logits.argmax(1) == lesson["labels"]).float().mean() > 0.9
+    rebuild_head(model.merge_and_unload(), [site], tolerance=1e-4)  # the same network, unwrapped
+
+
+def test_stale_or_missing_sums_are_refused():
+    model, lesson = nn.Sequential(nn.LayerNorm(12), *dense()), blobs([0, 1])
+    site = remember(model, [lesson])
+    for name in ("0.bias", "1.weight", "1.bias"):
+        (moved := copy.deepcopy(model)).get_parameter(name).data.normal_(std=3)
+        before = state(moved)
+        with pytest.raises(ValueError, match="no longer fit.*remember"):
+            rebuild_head(moved, [site])
+        assert not changed(moved, before)
+    with pytest.raises(ValueError, match=r"sites\[1\] has no class sums"):
+        rebuild_head(model, [site, remember(model, [lesson[0]])])
+    with pytest.raises(ValueError, match="no class sums"):
+        rebuild_head(model.append(nn.ReLU()), [remember(model, [lesson])])
+
+
+# merge
+
+
+def tuned(base, x):
+    model = copy.deepcopy(base)
+    return fit(model, torch.optim.SGD(model.parameters(), 0.5), x, (x[:, :3] + x[:, 8:11]).argmax(1), 20)
+
+
+def test_merge_has_no_order_and_changes_no_input():
+    base, xs = dense(), [rows(0), rows(1), rows(0) + rows(1)]
+    copies, before = [tuned(base, x) for x in xs], state(base)
+    for sites in ([remember(each, [x]) for each, x in zip(copies, xs, strict=True)], None):
+        both = merge(base, copies, sites)
+        assert not changed(merge(base, copies[::-1], sites and sites[::-1]), state(both))
+        assert_close(state(merge(base, [copies[0], base], sites and sites[:2])), state(copies[0]))
+    assert not changed(base, before)
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_adapters_merge_as_the_weights_that_they_stand_for(kind):
+    base = transformer(kind)
+    adapted = [with_lora(base, init_lora_weights=False) for _ in range(2)]
+    plain = [copy.deepcopy(each).merge_and_unload() for each in adapted]
+    sites = [remember(each, [sentences((i,))]) for i, each in enumerate(adapted)]
+    for given in (sites, None):
+        both = merge(base, adapted, given)
+        assert_close(state(both), state(merge(base, plain, given)), atol=1e-3, rtol=0)
+    assert type(both) is type(base) and changed(both, state(base))
+    assert "GPT2" not in kind or both.lm_head.weight is both.transformer.wte.weight
+    with pytest.raises(ValueError, match="afresh"):
+        merge(adapted[0].get_base_model(), adapted)
+
+
+def test_an_embedding_follows_the_copy_that_moved_it():
+    base = nn.Embedding(3, 4)
+    copies = [copy.deepcopy(base) for _ in range(2)]
+    for i, each in enumerate(copies):
+        each.weight.data[i] += 1
+    assert_close(merge(base, copies).weight - base.weight, torch.tensor([[1.0], [1], [0]]).expand(3, 4))
+
+
+def test_merge_refuses():
+    base = dense()
+    site, broken, resized = remember(base, [rows(0)]), copy.deepcopy(base), copy.deepcopy(base)
+    broken[0].bias.data[0], resized[2] = torch.inf, nn.Linear(32, 7)
+    for message, arguments in {
+        "0 copies": ([],),
+        "2 copies and 1 sites": ([base, base], [site]),
+        r"copies\[1\] has a NaN": ([base, broken],),
+        r"copies\[0\] is of another architecture": ([base[:2]],),
+        "site is of another architecture": ([base], [remember(nn.Linear(12, 3), [rows(0)])]),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            merge(base, *arguments)
+    with pytest.warns(UserWarning, match="heads differ"):
+        assert not changed(merge(base, [resized]), state(base))

@@ -48,7 +48,7 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #97e7a88a
+# %% ../../nbs/6_data/45_estimator.ipynb #52ea1d33
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
@@ -252,12 +252,17 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def export(
         self,
         path: str | Path,  # the ONNX file to write
+        coverage: float = 0.9,  # of the output `candidates`, which a calibrated model has
+        false_alarms: float = 0.05,  # of its output `unfamiliar`
     ) -> None:
-        "Write one ONNX file, image backbone included, whose first output is `predict_proba`'s."
+        "Write an ONNX file, backbone included. A sentence model's tokeniser goes beside it."
+        require(_RATE, coverage=coverage, false_alarms=false_alarms)
         model, backbone = self._fitted()
         check_exportable(backbone)
         self._ready(model, backbone)
-        write_onnx(path, model, self._discriminant(), self._priors())
+        calibration = self._calibration if self.calibration_ == "fresh" else None
+        rates = {"coverage": float(coverage), "false_alarms": float(false_alarms)}
+        write_onnx(path, model, self._discriminant(), self._priors(), calibration, rates)
 
     @classmethod
     def load(

@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from types import SimpleNamespace
@@ -166,9 +167,14 @@ def _export(args: argparse.Namespace) -> None:
     if args.out.suffix.lower() != ".onnx":
         raise ValueError(f"The file to write must end in .onnx, not {args.out.name!r}.")
     classifier = load(args.model)
-    classifier.export(args.out)
-    classes = counted(len(classifier.classes_), "class", "classes")
-    print(f"Wrote {args.out}. Its first output has the probabilities of {classes}, as info lists them.")
+    from clair_nb.classifier._export import tokeniser_path
+
+    if rates := {name: rate for name in ("coverage", "false_alarms") if (rate := getattr(args, name))}:
+        classifier._calibrated()
+    classifier.export(args.out, **rates)
+    beside = f" and {tokeniser_path(args.out)}" if classifier._fitted()[1].sentences else ""
+    abstains = ", candidates, unfamiliar" if classifier.calibration_ == "fresh" else ""
+    print(f"Wrote {args.out}{beside}. Outputs: probabilities, uncertainty{abstains}.")
 
 # %% ../../nbs/9_internals/7_cli/30_predicting.ipynb #56ee305c
 def _add_commands(commands: Any) -> None:
@@ -186,19 +192,18 @@ def _add_commands(commands: Any) -> None:
         metavar="PICTURE",
         help="draw confusion, reliability and the least certain inputs",
     )
-    option = predict.add_argument_group("for a calibrated model").add_argument
-    option("--abstain", action="store_true", help="leave the label empty where the model cannot be trusted")
-    option(
-        "--coverage", type=_rate, metavar="P", help="how often the candidates hold the truth (default: 0.9)"
-    )
-    option(
-        "--false-alarms", type=_rate, metavar="P", help="familiar inputs called unfamiliar (default: 0.05)"
-    )
     review = add_command(commands, "review", _review, "list likely wrong labels, or what to label next")
     add_data(review, "; without labels, the inputs to label next are listed")
     review.add_argument("--top", type=positive, default=50, metavar="K", help="how many (default: 50)")
     review.add_argument("--unlabelled", action="store_true", help="take no notice of any labels in DATA")
-    export = add_command(commands, "export", _export, "write a model as one ONNX file")
+    export = add_command(commands, "export", _export, "write a model as an ONNX file")
     export.add_argument("out", type=Path, metavar="OUT.onnx", help="the file to write")
+    groups = [parser.add_argument_group("for a calibrated model") for parser in (predict, export)]
+    groups[0].add_argument(
+        "--abstain", action="store_true", help="leave the label empty where the model cannot be trusted"
+    )
+    for option in (partial(group.add_argument, type=_rate, metavar="P") for group in groups):
+        option("--coverage", help="how often the candidates hold the truth (default: 0.9)")
+        option("--false-alarms", help="familiar inputs called unfamiliar (default: 0.05)")
     for parser in (predict, evaluate, review):
         parser.add_argument("--json", action="store_true", help="print JSON")

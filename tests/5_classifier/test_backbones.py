@@ -236,7 +236,7 @@ def sentence_model(transformers, folder, pooling="mean", *, dense=False, unit=Fa
     network.save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
     modules = [parts.Transformer(str(folder), max_seq_length=12)]
-    modules += [parts.Pooling(16, pooling, include_prompt=False)]
+    modules += [parts.Pooling(16, pooling, include_prompt=dense)]
     modules += [parts.Dense(16, 8)] * dense + [parts.Normalize()] * unit
     prompts = {"prompts": {"ask": prompt}, "default_prompt_name": "ask"} if prompt else {}
     model = library.SentenceTransformer(modules=modules, device="cpu", **prompts)

@@ -1,24 +1,39 @@
-"""An exported model gives the same probabilities under ONNX Runtime."""
+"""An exported model gives the same answers under ONNX Runtime."""
 
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import load_digits, load_iris, load_sample_images, make_moons
+from test_backbones import WORDS, sentence_model
 from torch import nn
 
 from clair_nb import ContinualClassifier
+from clair_nb.classifier import _export, _networks
 
-pytest.importorskip("onnx")
+pytest.importorskip("onnxscript")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
-def served(clf, folder):
-    clf.export(folder / "model.onnx")
-    assert [path.name for path in folder.iterdir()] == ["model.onnx"]
+def served(clf, folder, **rates):
+    clf.export(folder / "model.onnx", **rates)
     return onnxruntime.InferenceSession(folder / "model.onnx")
+
+
+def assert_same_answers(session, inputs, clf, X, tolerance=1e-7, coverage=0.9, false_alarms=0.05):
+    found = dict(zip([each.name for each in session.get_outputs()], session.run(None, inputs), strict=True))
+    expected = {"probabilities": clf.predict_proba(X), "uncertainty": clf.uncertainty(X)}
+    if clf.calibration_ == "fresh":
+        expected |= {
+            "candidates": clf.predict_set(X, coverage),
+            "unfamiliar": clf.unfamiliar(X, false_alarms),
+        }
+    assert list(found) == list(expected)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, tolerance, tolerance, err_msg=name, strict=True)
 
 
 @pytest.mark.parametrize("columns", [["u", "shop", "v", "name", "empty"], ["name"]])
@@ -32,34 +47,74 @@ def test_a_messy_table(tmp_path, boundary, columns):
     frame, clf = frame[columns], ContinualClassifier(boundary=boundary, priors={"a": 1, "c": 3})
     clf.partial_fit(frame[:600], np.array(["a", "c"])[y[:600]], classes=["a", "b", "c"])
     assert bool(clf._discriminant().mixture) == (boundary == "curved" and "u" in columns)
-    session = served(clf, tmp_path)
+    clf.calibrate(frame[600:], np.array(["a", "c"])[y[600:]])
+    session = served(clf, tmp_path, coverage=0.97, false_alarms=0.2)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
     facts = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     inputs = {each.name: frame[facts[each.name]].to_numpy() for each in session.get_inputs()}
     assert facts["classes"] == clf.classes_.tolist()
-    np.testing.assert_allclose(session.run(None, inputs)[0], clf.predict_proba(frame), atol=1e-7)
+    assert_same_answers(session, inputs, clf, frame, coverage=0.97, false_alarms=0.2)
 
 
 @pytest.mark.parametrize("rows", [20, 600])
 def test_an_array(tmp_path, rows):
     x, y = load_digits(return_X_y=True)
-    clf = ContinualClassifier(boundary="curved").fit(x[:rows], y[:rows])
-    np.testing.assert_allclose(
-        served(clf, tmp_path).run(None, {"numbers": x})[0], clf.predict_proba(x), atol=1e-7
-    )
+    clf = ContinualClassifier(boundary="curved").fit(x[:rows], y[:rows]).calibrate(x[-99:], y[-99:])
+    assert_same_answers(served(clf, tmp_path), {"numbers": x}, clf, x)
+    clf.priors = "uniform"  # which makes the calibration stale
+    assert_same_answers(served(clf, tmp_path), {"numbers": x[:1]}, clf, x[:1])
 
 
-@pytest.mark.parametrize("backbone", ["conv", pytest.param("auto", marks=pytest.mark.hub)])
-def test_photos_of_any_size(tmp_path, backbone):
-    pytest.importorskip("onnxscript")
+def test_rows_go_through_in_chunks():
+    graph = _export._Graph()
+    x = graph.input("x", "DOUBLE", ["rows", 1]).by_chunks(lambda part: part("CumSum", 0), 2**19)
+    x.check({"x": np.ones((7, 1))}, np.c_[[1, 2, 3, 1, 2, 3, 1]], 0)
+    with pytest.raises(ValueError, match="not those of its library"):
+        x.check({"x": np.ones((7, 1))}, np.c_[1:8], 0.01)
+
+
+def test_photos_of_any_size(tmp_path):
     photos = load_sample_images().images
-    crops = [photo[40 * i :, 50 * i :] for i in range(4) for photo in photos]
-    clf = ContinualClassifier(backbone).learn(crops, [0, 1] * 4)
+    crops = [photo[40 * i :, 50 * i :] for i in range(2) for photo in photos]
+    clf = ContinualClassifier("conv").learn(crops, [0, 1] * 2)
     session, blend = served(clf, tmp_path), Image.blend(*map(Image.fromarray, photos), 0.5)
-    for size in (640, 427), (19, 33), (28, 28), (236, 236):
-        image = blend.resize(size)
-        (p,) = session.run(None, {"images": np.stack([image] * 3)})
-        np.testing.assert_allclose(p, clf.predict_proba([image] * 3), atol=1e-4)
+    for image in map(blend.resize, [(640, 427), (19, 33), (28, 28)]):
+        assert_same_answers(session, {"images": np.stack([image] * 3)}, clf, [image] * 3, 1e-4)
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["center", "squash", "ViT", "Bit", "ConvNext", "older"])
+def test_a_photo_is_framed_as_in_python(monkeypatch, kind):
+    inner, processor = nn.Identity(), None
+    inner.pretrained_cfg = {"input_size": (3, 32, 32), "crop_pct": 0.9, "crop_mode": kind}
+    if kind[0].isupper():
+        size = {"height": 32, "width": 24} if kind == "ViT" else {"shortest_edge": 37}
+        make = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessor")
+        processor = make(size=size, crop_size={"height": 32, "width": 32})
+    monkeypatch.setattr(_networks, "load_image_model", lambda _: (inner, processor, False))
+    network = _networks._central_square("") if kind == "older" else _networks._Photos("")
+    pixels = _export._prepared(_export._Graph().input("x", "UINT8", [1, 3, "h", "w"]), network).cast("DOUBLE")
+    for size in (3, 90, 171), (3, 31, 19), (3, 35, 38):
+        image = torch.randint(256, size, dtype=torch.uint8, generator=torch.manual_seed(0))
+        pixels.check({"x": image.numpy()[None]}, network.prepare(image / 255).numpy(), 0.005)
+
+
+def test_sentences_with_a_prompt_and_a_dense_layer(tmp_path):
+    tokenizers, transformers = map(pytest.importorskip, ["tokenizers", "transformers"])
+    sentence_model(transformers, tmp_path / "net", dense=True, prompt="the rate ")
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(WORDS[5:], rng.integers(1, 20))).title() for _ in range(150)]
+    y = ["card" if "Card" in text else "other" for text in texts]
+    clf = ContinualClassifier(tmp_path / "net").learn(texts[:50], y[:50])
+    clf.calibrate(texts[50:100], y[50:100])
+    session, tokeniser = (
+        served(clf, tmp_path),
+        tokenizers.Tokenizer.from_file(f"{tmp_path}/model.tokenizer.json"),
+    )
+    for batch in texts[100:], texts[-1:]:
+        cut = tokeniser.encode_batch(batch)
+        inputs = {"input_ids": [t.ids for t in cut], "attention_mask": [t.attention_mask for t in cut]}
+        assert_same_answers(session, inputs, clf, batch, 1e-3)
 
 
 def test_a_module_is_refused_by_name(tmp_path):

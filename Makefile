@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A data folder beside the clone saves the download. `make test CLAIR_NB_DATA=` ignores it.
 export CLAIR_NB_DATA ?= $(abspath $(wildcard ../shared/data))
 
-.PHONY: demo test gpu lint export check-exports check-package docs docs-check
+.PHONY: demo test gpu gpu-tests lint export check-exports check-package docs docs-check
 
 demo: .venv/.runtime
 	$(BIN)/clair-nb demo
@@ -22,17 +22,27 @@ test: .venv/.dev
 	$(BIN)/nbdev_test --n_workers 2
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-# The CUDA tests, the benchmark and the reproduction, in the Python environment at hand. Repeat it to resume.
+# The reproduction, the benchmark and the CUDA tests, in the Python environment at hand. Repeat it to resume.
 GPU_OUT ?= runs/gpu
 GPU_JOBS ?= 8
+GPU_DEVICE ?= cuda
+GPU_ROUNDS ?= 15
 CLI := $(PYTHON) -c "import sys, clair_nb.cli; sys.exit(clair_nb.cli.main())"
+BENCH = $(CLI) bench --device $(GPU_DEVICE) --rounds $(GPU_ROUNDS) --json
 gpu:
-	@$(PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null || \
-	  { echo "make gpu needs an NVIDIA GPU, and a PyTorch that can use it. $(PYTHON) finds none."; exit 1; }
-	@mkdir -p $(GPU_OUT)
+	@$(PYTHON) -c "from clair_nb.core.devices import pick_device; pick_device('$(GPU_DEVICE)')" || \
+	  { echo "make gpu needs an NVIDIA GPU, and a $(PYTHON) with the package's dependencies that can use it."; exit 1; }
+	$(CLI) reproduce --device $(GPU_DEVICE) --jobs $(GPU_JOBS) --out $(GPU_OUT)
+	@$(MAKE) --keep-going --no-print-directory $(GPU_OUT)/speed.json $(GPU_OUT)/speed_graphs.json gpu-tests
+
+$(GPU_OUT)/speed.json:
+	CLAIR_NB_CUDA_GRAPHS=0 $(BENCH) > $@.part && mv $@.part $@
+
+$(GPU_OUT)/speed_graphs.json:
+	CLAIR_NB_CUDA_GRAPHS=1 $(BENCH) --only clair > $@.part && mv $@.part $@
+
+gpu-tests:
 	$(PYTHON) -m pytest --quiet -m cuda $$(grep -rl --include="test_*.py" mark.cuda tests)
-	test -s $(GPU_OUT)/speed.json || { $(CLI) bench --device cuda --json > $(GPU_OUT)/speed.part && mv $(GPU_OUT)/speed.part $(GPU_OUT)/speed.json; }
-	$(CLI) reproduce --device cuda --jobs $(GPU_JOBS) --out $(GPU_OUT)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

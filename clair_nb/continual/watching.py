@@ -27,15 +27,18 @@ class TensorBoard:
     def __call__(self, event: Mapping[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        writer: Any = self._writer or SummaryWriter(str(self._folder))  # a run that is refused leaves no file
-        self._writer, task = writer, event["task"]
+        task = event["task"]
+        step = (task - 1) * event["epochs"] + event["epoch"] if "loss" in event else task
+        # Opened only now, so that a run that is refused leaves no file.
+        writer: Any = self._writer or SummaryWriter(str(self._folder), purge_step=step)
+        self._writer = writer
         if "loss" in event:
-            writer.add_scalar("loss", event["loss"], (task - 1) * event["epochs"] + event["epoch"])
+            writer.add_scalar("loss", event["loss"], step)
         else:
             scores = {f"accuracy/task {t}": value for t, value in enumerate(event["accuracy"], 1)}
             scores |= {"accuracy/all so far": fmean(event["accuracy"])}
             for name, value in (scores | {key: event[key] for key in ("nll", "calibration_error")}).items():
-                writer.add_scalar(name, value, task)
+                writer.add_scalar(name, value, step)
         writer.flush()
 
     def __enter__(self) -> Self:

@@ -20,21 +20,31 @@ _Step = Callable[[Optimizer, Tensor, Tensor], Tensor]
 class _Replayed:
     "`step`, as a CUDA graph. It must keep its state in tensors that it changes in place, and never read one."
 
-    def __init__(self, step: _Step, batch_size: int) -> None:
+    def __init__(self, step: _Step, batch_size: int, device: torch.device) -> None:
         self.step, self.batch_size, self.rehearsals = step, batch_size, 3
+        self.stream = torch.cuda.Stream(device)
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
-        if len(x) != self.batch_size or self.rehearsals:
-            self.rehearsals = max(0, self.rehearsals - 1)
+        if len(x) != self.batch_size:
             return self.step(optimizer, x, y)
         with torch.cuda.device(x.device):
+            if self.rehearsals:
+                return self.rehearse(optimizer, x, y)
             self.graph = self.graph or self.record(optimizer, x, y)
             self.x.copy_(x)
             self.y.copy_(y)
             for rate, group in zip(self.rates, optimizer.param_groups, strict=True):
                 rate.fill_(group["lr"])
             self.graph.replay()
+        return self.loss
+
+    def rehearse(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
+        self.rehearsals -= 1
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            self.loss = self.step(optimizer, x, y)
+        torch.cuda.current_stream().wait_stream(self.stream)
         return self.loss
 
     def record(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> torch.cuda.CUDAGraph:
@@ -45,7 +55,7 @@ class _Replayed:
             group | {"lr": rate, "capturable": True} for group, rate in zip(groups, self.rates, strict=True)
         ]
         try:
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            with torch.cuda.graph(graph, stream=self.stream):
                 self.loss = self.step(optimizer, self.x, self.y).detach()
         finally:
             optimizer.param_groups = groups
@@ -55,4 +65,4 @@ class _Replayed:
 def graphed(step: _Step, batch_size: int, device: torch.device) -> _Step:
     "`step` as a CUDA graph, if that is asked for and `device` is a GPU."
     wanted = os.environ.get("CLAIR_NB_CUDA_GRAPHS") == "1" and device.type == "cuda"
-    return _Replayed(step, batch_size) if wanted else step
+    return _Replayed(step, batch_size, device) if wanted else step

@@ -18,10 +18,14 @@ from .storage import atomic_write
 # %% ../../nbs/9_internals/1_core/80_tables.ipynb #9114d924
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "%&_#${}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
     | {"±": r"$\pm$", "†": r"$\dagger$", "‡": r"$\ddagger$", "§": r"\S{}", "÷": r"$\div$", "×": r"$\times$"}
 )
+
+
+def _tex(text: str) -> str:
+    return " ".join(text.splitlines()).translate(_LATEX)
 
 
 def _markdown(text: str) -> str:
@@ -29,12 +33,14 @@ def _markdown(text: str) -> str:
 
 
 def _spreadsheet(cell: Any) -> Any:
-    formula = isinstance(cell, str) and re.match(r"\s*([=@]|[-+](?![\d. ±]*$))", cell)
-    return f"'{cell}" if formula else cell
+    if not isinstance(cell, str):
+        return cell
+    formula = re.match(r"\s*([=@]|[-+](?![\d. ±]*$))", cell)
+    return "'" * bool(formula) + " ".join(cell.splitlines())
 
 
 def _latex(table: Sequence[Sequence[str]], caption: str) -> str:
-    cells = [[cell.translate(_LATEX) for cell in row] for row in table]
+    cells = [[_tex(cell) for cell in row] for row in table]
     # So that a table fits its page, long headers are stacked and columns of prose wrap.
     cells[0] = [
         r"\shortstack[l]{" + c.replace(" ", r"\\") + "}" if re.search(r":| of | \(%\)", plain) else c
@@ -43,7 +49,7 @@ def _latex(table: Sequence[Sequence[str]], caption: str) -> str:
     prose = [max(map(len, column)) > 40 for column in zip(*table, strict=True)]
     columns = "".join(r"p{0.3\linewidth}" if wraps else "l" for wraps in prose)
     head, *body = (" & ".join(row) + r" \\" for row in cells)
-    start = [r"\begin{table}", rf"\caption{{{caption.translate(_LATEX)}}}", r"\footnotesize"]
+    start = [r"\begin{table}", rf"\caption{{{_tex(caption)}}}", r"\footnotesize"]
     rules = [r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
     return "\n".join(
         [*start, rf"\begin{{tabular}}{{{columns}}}", *rules, r"\end{tabular}", r"\end{table}", ""]

@@ -61,6 +61,11 @@ def _gpu_share(cluster: Mapping[str, float], device: str, jobs: int) -> float:
     "The part of a GPU that one task reserves."
     if device.startswith("cuda") and not cluster.get("GPU"):
         raise ValueError(f"The device {device!r} is not available: this Ray cluster has no GPU.")
+    if device.startswith("cuda:") and device != "cuda:0":
+        raise ValueError(
+            f"Ray gives each run a GPU of its own choice, so use the device 'cuda', not {device!r}. "
+            "To keep it to some GPUs, set CUDA_VISIBLE_DEVICES where you start Ray."
+        )
     wanted = cluster.get("GPU") and device.startswith(("auto", "cuda"))
     return 10_000 // jobs / 10_000 if wanted else 0  # Ray counts in ten-thousandths
 

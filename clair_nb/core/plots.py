@@ -38,7 +38,7 @@ def spread(values: Iterable[float], scale: float = 100, digits: int = 1) -> str:
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     "A Markdown table."
     lines = [header, ["---"] * len(header), *rows]
-    cells = ([str(cell).replace("|", r"\|").replace("\n", " ") for cell in line] for line in lines)
+    cells = ([" ".join(str(cell).replace("|", r"\|").splitlines()) for cell in line] for line in lines)
     return "\n".join("| " + " | ".join(line) + " |" for line in cells)
 
 # %% ../../nbs/9_internals/1_core/50_plots.ipynb #1f82159d

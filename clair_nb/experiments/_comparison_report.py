@@ -211,10 +211,13 @@ def write_comparison(
     write_table(folder / "settings", _settings_table(rows), "Each method's settings, and what tuning chose.")
     each_run = [
         [row.label, seed, *(column.read(run) if run["metrics"] else None for column in columns)]
+        + [run["file"]]
         for row in rows
         for seed, run in enumerate(row.runs)
     ]
-    write_csv(folder / "seeds.csv", [["method", "seed", *(column.name for column in columns)], *each_run])
+    write_csv(
+        folder / "seeds.csv", [["method", "seed", *(column.name for column in columns), "file"], *each_run]
+    )
     with rc_context(_STYLE):  # type: ignore[arg-type]
         save_figure(figure := _figure(rows, labels, columns, len(scenario.train)), folder / "figure")
     runs, trials = {row.label: row.runs for row in rows}, {row.label: row.trials for row in rows}

@@ -67,8 +67,9 @@ def train_or_diverge(
 def device_folder(folder: str | Path, device: str) -> Path:
     "Where the runs on `device` are kept."
     folder, kind = Path(folder), str(device).partition(":")[0]
-    kept = (read_json(path, 1)["environment"]["device"] for path in (folder / "runs").glob("*.json"))
-    return device_folder(folder / kind, device) if kind != "auto" and set(kept) - {kind} else folder
+    machines = (read_json(path, 1).get("environment", {}) for path in (folder / "runs").glob("*.json"))
+    taken = kind != "auto" and any(machine.get("device", kind) != kind for machine in machines)
+    return device_folder(folder / kind, device) if taken else folder
 
 
 def run_all(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Results', 'Table', 'CLAIR', 'FULL', 'NAMES', 'select', 'row_label', 'methods_in', 'table_cell', 'mean_of',
-           'variance_curve', 'per_task_table', 'published_average', 'average_table', 'reference_table',
+           'variance_curve', 'fall', 'per_task_table', 'published_average', 'average_table', 'reference_table',
            'uncertainty_table', 'heads_table', 'mask_table']
 
 # %% ../../nbs/9_internals/6_experiments/48_tables.ipynb #b7f38ce7
@@ -59,20 +59,27 @@ def variance_curve(run: Mapping[str, Any]) -> list[float]:
     return [fmean(row) for row in run["variance"]]
 
 # %% ../../nbs/9_internals/6_experiments/48_tables.ipynb #5e01d0ff
+def fall(pairs: Sequence[float]) -> list[float]:
+    "How far Equation 8's score has dropped since the first task: what the paper mostly prints as FM."
+    return [pairs[0] - pair for pair in pairs[1:]]
+
+
 def per_task_table(results: Results, family: str) -> Table:
-    scores: dict[str, tuple[str, Callable[..., list[float]]]] = {
-        "accuracy": ("accuracy", pair_accuracy),
-        "FM": ("forgetting", forgetting),
-        "BWT": ("backward_transfer", backward_transfer),
-    }
     table, paper = [["method", "score", "source", *(f"task {t}" for t in range(1, 6))]], published()[family]
     shown = {*CLAIR, *FULL, "mask-alone", "ewc", "bbb", "vcl", "finetune", "exact", "joint"}
+    scores: dict[str, tuple[str, Callable[..., list[float]]]] = {  # the printed row, and ours beneath it
+        "accuracy": ("accuracy", pair_accuracy),
+        "A1 - At": ("forgetting", lambda matrix: fall(pair_accuracy(matrix))),
+        "FM": ("", forgetting),
+        "BWT": ("backward_transfer", backward_transfer),
+    }
     for method in filter(shown.__contains__, methods_in(results)):
         for name, (key, score) in scores.items():
             measured = zip(*(score(run["accuracy"]) for run in select(results, family, method)), strict=True)
-            sources = {"published": [f"{v:g}" for v in paper[method][key]]} if method in paper else {}
-            for source, cells in (sources | {"measured": [spread(values) for values in measured]}).items():
-                table.append([row_label(method), name, source, *[""] * (5 - len(cells)), *cells])
+            printed = [f"{value:g}" for value in paper.get(method, {}).get(key, ())]
+            rows = [("FM" if key == "forgetting" else name, "published", printed)] * bool(printed)
+            for label, source, cells in [*rows, (name, "measured", [spread(v) for v in measured])]:
+                table.append([row_label(method), label, source, *[""] * (5 - len(cells)), *cells])
     return table
 
 
@@ -169,20 +176,26 @@ def heads_table(results: Results) -> Table:
     return table
 
 
+def _kl_term(run: Mapping[str, Any]) -> str:
+    settings = run["config"]["settings"]
+    if settings["adaptive"]:
+        return "adaptive, kappa {kappa}, weight {adaptive_weight:g}".format(**settings)
+    return "zero-mean, weight {kl_weight:g}".format(**settings)
+
+
 def mask_table(results: Results) -> Table:
     scores = {"paper_average": "average", "final_accuracy": "final"}
-    table = [["benchmark", "KL weight", *(f"{m}: {s}" for s in scores.values() for m in ("no mask", "mask"))]]
+    table = [["benchmark", "KL term", *(f"{m}: {s}" for s in scores.values() for m in ("no mask", "mask"))]]
     for family, *pair in [
-        ("split", "masclair-unmasked", "masclair"),
+        ("split", "adaclair-matched", "masclair"),
+        ("split", "adaclair", "masclair-short"),
+        ("split", "masclair-unmasked", "mask-alone"),
         ("split", "placlair", "placlair-masked"),
-        ("permuted", "placlair", "masclair"),
+        ("permuted", "adaclair", "masclair"),
+        ("permuted", "placlair", "mask-alone"),
     ]:
         without, masked = (select(results, family, method) for method in pair)
-        if (
-            len(weights := {r["config"]["settings"]["kl_weight"] for r in (*without, *masked)}) == 1
-            and without
-            and masked
-        ):
+        if without and masked and _kl_term(without[0]) == _kl_term(masked[0]):
             cells = [table_cell(runs, score) for score in scores for runs in (without, masked)]
-            table.append([family, f"{weights.pop():g}", *cells])
+            table.append([family, _kl_term(masked[0]), *cells])
     return table

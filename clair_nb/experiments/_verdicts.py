@@ -17,6 +17,7 @@ from clair_nb.experiments._tables import (
     NAMES,
     Results,
     Table,
+    fall,
     published_average,
     select,
     variance_curve,
@@ -45,7 +46,7 @@ _Samples = Mapping[str, Sequence[float]]  # for each method, a value per seed
 
 def _listed(samples: _Samples, methods: Sequence[str], scale: float = 100, digits: int = 1) -> str:
     ranked = sorted(methods, key=lambda method: -fmean(samples[method]))
-    return ", ".join(f"{NAMES[method]} {spread(samples[method], scale, digits)}" for method in ranked)
+    return "; ".join(f"{NAMES[method]} {spread(samples[method], scale, digits)}" for method in ranked)
 
 
 def _variances(results: Results, family: str, method: str, tasks: slice = slice(None)) -> list[float]:
@@ -54,44 +55,49 @@ def _variances(results: Results, family: str, method: str, tasks: slice = slice(
 
 def _accuracy_claims(results: Results, family: str) -> Iterator[tuple[str, list[int], str]]:
     "Each claim in words, the outcomes of its comparisons, and the figures behind them."
-    average, lost = (
-        {m: [run["metrics"][key] for run in select(results, family, m)] for m in NAMES}
-        for key in ("paper_average", "forgetting")
+    runs = {method: found for method in NAMES if (found := select(results, family, method))}
+    average, lost, transfer = (
+        {method: [run["metrics"][key] for run in runs[method]] for method in runs}
+        for key in ("paper_average", "forgetting", "backward_transfer")
     )
-    pairs = {m: [pair_accuracy(run["accuracy"]) for run in select(results, family, m)] for m in NAMES}
-    fall = {m: [a[0] - a[-1] for a in seeds] for m, seeds in pairs.items()}
+    fallen = {method: [fall(pair_accuracy(run["accuracy"]))[-1] for run in runs[method]] for method in runs}
     pla, ada, mas = CLAIR
     rivals = [method for method in ("ewc", "bbb", "vcl") if method in published()[family]]
-    quoted = [
-        method for method in NAMES if published_average(method, family).endswith("q") and method != "rcl-cpb"
-    ]
+    quoted = [method for method in runs if published_average(method, family).endswith("q")]
 
     def named(methods: Sequence[str]) -> str:
-        return f"{', '.join(NAMES[method] for method in methods[:-1])} and {NAMES[methods[-1]]}"
+        return " and ".join(", ".join(NAMES[method] for method in methods).rsplit(", ", 1))
 
+    def beat(ours: Sequence[str], others: Sequence[str]) -> tuple[str, list[int], str]:
+        outcomes = [min(_compare(average[one], average[other]) for other in others) for one in ours]
+        claim = f"{named(ours)} beat{'s' * (len(ours) == 1)} {named(others)}"
+        return claim, outcomes, _listed(average, [*ours, *others])
+
+    def lose_less(claim: str, ours: Sequence[str], loss: _Samples) -> tuple[str, list[int], str]:
+        outcomes = [min(_compare(loss[rival], loss[one]) for rival in rivals) for one in ours]
+        return (
+            f"{named(ours)} {claim.format(named(rivals))}",
+            outcomes,
+            _listed(loss, [*ours, *rivals, "finetune"]),
+        )
+
+    unmasked = "adaclair-matched" if "adaclair-matched" in runs else ada
     yield (
         "MasCLAIR beats AdaCLAIR, which beats PlaCLAIR",
-        [_compare(average[mas], average[ada]), _compare(average[ada], average[pla])],
-        _listed(average, CLAIR),
+        [_compare(average[mas], average[unmasked]), _compare(average[ada], average[pla])],
+        _listed(average, list(dict.fromkeys([*CLAIR, unmasked]))),
     )
     if "bbb" in rivals:
-        yield "PlaCLAIR beats BBB", [_compare(average[pla], average["bbb"])], _listed(average, [pla, "bbb"])
-    yield (
-        f"AdaCLAIR and MasCLAIR beat {named(rivals)}",
-        [min(_compare(average[ours], average[rival]) for rival in rivals) for ours in (ada, mas)],
-        _listed(average, [ada, mas, *rivals]),
-    )
-    for measure, loss in {"Equations 9-10": lost, "the fall from A1 to A5": fall}.items():
-        yield (
-            f"AdaCLAIR and MasCLAIR forget less than {named(rivals)}, by {measure}",
-            [min(_compare(loss[rival], loss[ours]) for rival in rivals) for ours in (ada, mas)],
-            _listed(loss, [ada, mas, *rivals, "finetune"]),
-        )
-    yield (
-        f"MasCLAIR beats {named(quoted)}",
-        [min(_compare(average[mas], average[rival]) for rival in quoted)],
-        _listed(average, [mas, *quoted]),
-    )
+        yield beat([pla], ["bbb"])
+    yield beat([pla], ["ewc", "vcl"])
+    yield beat([ada, mas], rivals)
+    yield lose_less("forget less than {}, by Equations 9-10", [ada, mas], lost)
+    yield lose_less("forget less than {}, by the fall from A1 to A5", [ada, mas], fallen)
+    claimants = CLAIR if family == "split" else [ada, mas]
+    yield lose_less("have a lower backward transfer than {}, by Equation 11", claimants, transfer)
+    yield beat([mas], [method for method in quoted if method != "rcl-cpb"])
+    if "rcl-cpb" in quoted:
+        yield beat([mas], ["rcl-cpb"])
 
 
 def _variance_claims(results: Results, family: str) -> Iterator[tuple[str, list[int], str]]:
@@ -141,7 +147,7 @@ def full_covariance_verdicts(results: Results) -> Table:
     swapped = [
         {**r, "config": r["config"] | {"method": full.get(method, method)}}
         for r in results
-        if (method := r["config"]["method"]) not in CLAIR
+        if (method := r["config"]["method"]) not in (*CLAIR, "adaclair-matched")
     ]
     rows = zip(verdict_table(results)[1:], verdict_table(swapped)[1:], strict=True)
     header = [

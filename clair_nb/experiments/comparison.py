@@ -25,6 +25,7 @@ from ..core._lazy_rows import LazyRows, all_seeded
 from ..core._user_code import fingerprint
 from ..core.devices import pick_device
 from ..core.extras import require as require_extra
+from ..core.sweeps import result_path
 from ._comparison_report import Comparison, Row, write_comparison
 from ._runs import device_folder, run_all, run_key, train_or_diverge
 from .folders import _open
@@ -183,6 +184,9 @@ def compare(
         by_label = {entry.label: entry for entry in entries}
         run = partial(_run, entries=by_label, scenario=data, device=device, augment=augment, logs=logs)
         found = run_all(run, keys, folder / part, jobs, ray_address, device, progress)
+        found = [
+            r | {"file": result_path(part, key, 1).as_posix()} for r, key in zip(found, keys, strict=True)
+        ]
         return [[r for r in found if r["config"]["row"] == entry.label] for entry in entries]
 
     plan = [(entry, trial, 0) for entry in entries for trial in trials[entry.label]]

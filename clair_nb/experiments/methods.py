@@ -60,6 +60,7 @@ class _Record(NamedTuple):
 
 _FULL, _CURVATURE = {"covariance": "full"}, {"variances": "curvature"}
 _ALONE = {"adaptive": False, "kappa": "once", "adaptive_weight": 1.0}
+_SHORT = {"kappa": "twice", "adaptive_weight": 0.1}
 _SMALL_L2P = {"epochs": 1, "image_size": 56, "length": 2, "selected": 2, "quick_start": True}
 _RECORDS = {
     "placlair": _Record("PlaCLAIR", PlaCLAIR, (3, 3, 1)),
@@ -68,9 +69,11 @@ _RECORDS = {
     "adaclair": _Record("AdaCLAIR", AdaCLAIR, (3, 3, 1, 1)),
     "adaclair-full": _Record("AdaCLAIR, full covariance", "adaclair", (1, 1), _FULL),
     "adaclair-curvature": _Record("AdaCLAIR, curvature (ours)", "adaclair", (1, 1), _CURVATURE),
+    "adaclair-matched": _Record("AdaCLAIR, at MasCLAIR's KL weight", "masclair", (3,), {"percentile": 0.0}),
     "masclair": _Record("MasCLAIR", MasCLAIR, (3, 3, 1)),
     "masclair-full": _Record("MasCLAIR, full covariance", "masclair", (1, 1), _FULL),
-    "masclair-curvature": _Record("MasCLAIR, curvature (ours)", "masclair", (), _CURVATURE),
+    "masclair-curvature": _Record("MasCLAIR, curvature (ours)", "masclair", (1,), _CURVATURE),
+    "masclair-short": _Record("MasCLAIR, short trials only", "masclair", (3,), _SHORT, "masclair"),
     "mask-alone": _Record("mask alone (ours)", "masclair", (3, 3, 1), _ALONE, "masclair"),
     "mask-alone-full": _Record(
         "mask alone, full covariance (ours)", "masclair", (1, 1), _ALONE | _FULL, "masclair-full"

@@ -6,29 +6,109 @@
 __all__ = ['holds_full_report', 'write_report']
 
 # %% ../../nbs/9_internals/6_experiments/66_report.ipynb #06827efc
-import csv
 from pathlib import Path
 
-from ..core.plots import COLOURS, markdown_table, save_figure
-from ..core.storage import atomic_write
-from ._figures import headline_figure, matrix_figure, variance_figure
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from ..continual.plots import plot_accuracy_matrix
+from ..core._table_files import write_table
+from ..core.plots import COLOURS, save_figure
 from clair_nb.experiments._tables import (
     CLAIR,
     FULL,
+    NAMES,
     Results,
-    Table,
     average_table,
     heads_table,
     mask_table,
+    mean_of,
     per_task_table,
     reference_table,
+    row_label,
     select,
     uncertainty_table,
+    variance_curve,
 )
 from ._verdicts import full_covariance_verdicts, verdict_table
 
-# %% ../../nbs/9_internals/6_experiments/66_report.ipynb #40787bdc
-_LATEX = str.maketrans({"%": r"\%", "&": r"\&", "_": r"\_", "±": r"$\pm$", "†": r"$\dagger$", "÷": r"$\div$"})
+# %% ../../nbs/9_internals/6_experiments/66_report.ipynb #f00094a6
+def _variance_figure(results: Results, family: str) -> Figure:
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    ax = figure.subplots()
+    lines = [(method, COLOURS[i % 3], "o-" if i < 3 else "D:") for i, method in enumerate(CLAIR + FULL)]
+    lines += [("adaclair-replay", COLOURS[7], "o-"), ("bbb", COLOURS[3], "s--"), ("vcl", COLOURS[6], "s--")]
+    for method, colour, style in lines:
+        if runs := select(results, family, method):
+            curves = np.array([variance_curve(run) for run in runs])
+            label, face = (
+                NAMES[method] + " (sampled)" * (style == "s--"),
+                "none" if method in FULL else colour,
+            )
+            ax.plot(range(1, 6), curves.mean(0), style, c=colour, mfc=face, ms=5, label=label)
+            ax.fill_between(range(1, 6), curves.min(0), curves.max(0), color=colour, alpha=0.15, lw=0)
+    ax.set(
+        xlabel="after task",
+        ylabel="mean predictive variance",
+        yscale="log",
+        xticks=range(1, 6),
+        title=f"{family.capitalize()} MNIST, measured",
+    )
+    if np.ptp(np.log10(ax.get_ylim())) < 2:  # too few powers of ten to read a value from
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def _matrix_figure(results: Results, family: str) -> Figure:
+    figure = Figure(figsize=(9.5, 5.1), layout="constrained")
+    for ax, method in zip(
+        figure.subplots(2, 4).flat, (*CLAIR, "finetune", "ewc", "vcl", "exact", "joint"), strict=True
+    ):
+        rows = zip(*(run["accuracy"] for run in select(results, family, method)), strict=True)
+        plot_accuracy_matrix(ax, [np.mean(seeds, 0).tolist() for seeds in rows], row_label(method))
+        ax.label_outer()
+    figure.suptitle(f"{family.capitalize()} MNIST: measured accuracy (%)")
+    return figure
+
+
+def _headline_figure(results: Results) -> Figure:
+    figure = Figure(figsize=(8.5, 3.3), layout="constrained")
+    methods = (*CLAIR, "ewc", "vcl", "finetune", "exact", "joint")
+    for ax, family in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), ("split", "permuted"), strict=True
+    ):
+        average, final = (
+            [mean_of(select(results, family, m), key) for m in methods]
+            for key in ("paper_average", "final_accuracy")
+        )
+        rows = range(len(methods))
+        ax.hlines(rows, final, average, color="#cccccc", zorder=1)
+        ax.plot(
+            average,
+            rows,
+            "o",
+            c=COLOURS[1],
+            mfc="white",
+            ms=8,
+            label="measured: last two tasks (the paper's score)",
+        )
+        ax.plot(final, rows, "o", c=COLOURS[0], ms=5, label="measured: all five tasks (final accuracy)")
+        ax.set(
+            title=f"{family.capitalize()} MNIST",
+            xlabel="measured accuracy (%)",
+            ylim=(len(methods) - 0.5, -0.5),
+        )
+        ax.set_yticks(rows, [NAMES[m] for m in methods])
+        ax.spines[["top", "right"]].set_visible(False)
+    ax.set_xlim(right=101)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+# %% ../../nbs/9_internals/6_experiments/66_report.ipynb #a90b4544
 _NEEDED: tuple[str, ...] = (
     *CLAIR,
     "ewc",
@@ -41,47 +121,14 @@ _NEEDED: tuple[str, ...] = (
     "gem",
 )
 _NEEDED += ("exact", "joint", "adaclair-replay")
+_FALL = "Compare the published FM with the measured A1 - At."
 _QUICK = "QUICK RUN on a small budget, not the paper's protocol"
-
-
-def _latex(table: Table, caption: str) -> str:
-    cells = [[cell.translate(_LATEX) for cell in row] for row in table]
-    # So that a table fits its page, long headers are stacked and columns of prose wrap.
-    cells[0] = [
-        r"\shortstack[l]{" + c.replace(" ", r"\\") + "}" if ":" in c or " of " in c else c for c in cells[0]
-    ]
-    prose = [max(map(len, column)) > 40 for column in zip(*table, strict=True)]
-    columns = "".join(r"p{0.3\linewidth}" if wraps else "l" for wraps in prose)
-    head, *body = (" & ".join(row) + r" \\" for row in cells)
-    start = [
-        r"\begin{table}",
-        rf"\caption{{{caption.translate(_LATEX)}}}",
-        r"\footnotesize",
-        rf"\begin{{tabular}}{{{columns}}}",
-    ]
-    return "\n".join(
-        [*start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    )
 
 
 def holds_full_report(folder: Path) -> bool:
     "Are the tables in `folder` those of a full run?"
     table = folder / "table_3.md"
     return table.is_file() and not table.read_text(encoding="utf-8").startswith(_QUICK)
-
-
-def _write_table(stem: Path, table: Table, caption: str) -> None:
-    for suffix, text in {
-        ".md": f"{caption}\n\n{markdown_table(table[0], table[1:])}\n",
-        ".tex": _latex(table, caption),
-    }.items():
-        with atomic_write(stem.with_suffix(suffix)) as scratch:
-            scratch.write_text(text, encoding="utf-8")
-    with (
-        atomic_write(stem.with_suffix(".csv")) as scratch,
-        scratch.open("w", encoding="utf-8", newline="") as file,
-    ):
-        csv.writer(file, lineterminator="\n").writerows(table)
 
 # %% ../../nbs/9_internals/6_experiments/66_report.ipynb #fa74ab94
 def write_report(results: Results, folder: str | Path) -> None:
@@ -95,8 +142,8 @@ def write_report(results: Results, folder: str | Path) -> None:
         "†": "A † marks a method that stores examples.",
     }
     tables = {
-        "table_1": (per_task_table(results, "split"), "Table I: split MNIST, in percent."),
-        "table_2": (per_task_table(results, "permuted"), "Table II: permuted MNIST, in percent."),
+        "table_1": (per_task_table(results, "split"), "Table I: split MNIST, in percent. " + _FALL),
+        "table_2": (per_task_table(results, "permuted"), "Table II: permuted MNIST, in percent. " + _FALL),
         "table_3": (
             average_table(results),
             "Table III, in percent. q: quoted by the paper from another protocol.",
@@ -119,13 +166,13 @@ def write_report(results: Results, folder: str | Path) -> None:
             table[0][0] += " (quick run)"
         notes = [note for mark, note in legend.items() if any(mark in cell for row in table for cell in row)]
         caption = [f"{_QUICK}."] * quick + [title, f"Measured on {hardware}.", *notes]
-        _write_table(Path(folder) / name, table, " ".join(caption))
+        write_table(Path(folder) / name, table, " ".join(caption))
     figures = {
-        "figure_1": variance_figure(results, "split"),
-        "figure_2": variance_figure(results, "permuted"),
-        "headline": headline_figure(results),
+        "figure_1": _variance_figure(results, "split"),
+        "figure_2": _variance_figure(results, "permuted"),
+        "headline": _headline_figure(results),
     }
-    figures |= {f"matrices_{family}": matrix_figure(results, family) for family in ("split", "permuted")}
+    figures |= {f"matrices_{family}": _matrix_figure(results, family) for family in ("split", "permuted")}
     for name, figure in figures.items():
         if quick:
             figure.suptitle(f"{_QUICK}\n{figure.get_suptitle()}".strip(), color=COLOURS[1])

@@ -181,12 +181,3 @@ def test_a_memory_larger_than_the_features_or_the_task_stays_finite(size):
     x, y = blobs(2)
     assert len(learner.kept["weights"]) == 2 * min(size, 90)
     assert (learner.predict(x).probabilities.argmax(1) == y).float().mean() > 0.75
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("learner", [Exact(), Exact(rank=3), CompactMemory()])
-def test_a_gpu_agrees_with_the_cpu(learner):
-    x, y = blobs(0)
-    expected = trained(learner, (x, y)).predict(x).probabilities
-    learner.start(PROBLEM, device="cuda").learn(Task(x, y, ALL))
-    assert_close(learner.predict(x).probabilities.cpu(), expected, atol=1e-3, rtol=0)

@@ -131,12 +131,3 @@ def test_blank_images_give_no_dictionary():
     data = task("patches")
     with pytest.raises(ValueError, match="blank"):
         started("patches").learn(Task(torch.full_like(data.x, 0.3), data.y, ALL))
-
-
-@pytest.mark.cuda
-@every_map
-def test_a_gpu_agrees_with_the_cpu(features):
-    data = task(features)
-    cpu, gpu = (taught(started(features, device=d, ridge=1.0), data).predict(data.x) for d in ("cpu", "cuda"))
-    assert gpu.probabilities.is_cuda
-    assert_close(gpu.probabilities.cpu(), cpu.probabilities, atol=1e-2, rtol=0)

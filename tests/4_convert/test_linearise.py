@@ -417,12 +417,3 @@ def test_bad_input_is_named_and_the_model_is_put_back(call, message):
     with pytest.raises((ValueError, FloatingPointError, RuntimeError), match=message):
         call()
     assert snapshot(LAYER) == before
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["resnet", "vit", "gpt2", "lstm"])
-def test_a_gpu_agrees_with_the_cpu(name):
-    model, x = NETWORKS[name]()
-    net = linearise(model.double(), 0.1)
-    expected = net(x).var
-    assert_close(net.cuda()(x).var.cpu(), expected)

@@ -14,10 +14,11 @@ import torch
 from PIL import Image
 
 import clair_nb
-from clair_nb import compare, from_tasks
+from clair_nb import compare, from_tasks, learn_tasks
 from clair_nb.cli import main
 from clair_nb.continual.learners import GradientLearner
 from clair_nb.continual.memory import FineTune
+from clair_nb.continual.watching import TensorBoard
 from clair_nb.experiments import comparison
 from clair_nb.experiments.folders import from_folder
 
@@ -150,6 +151,19 @@ def test_only_what_changed_is_trained_again(trained):
     assert again(augment="lab_idea:flip") == again(order_seed=1) == everything
     shutil.copy("photos/train/ant/0.png", "photos/train/ant/1.png")
     assert again() == everything
+
+
+def test_a_damaged_run_is_refused_under_the_name_that_the_table_gives_it(no_figure):
+    compare("photos", {"two\rlines | here": "exact"}, 1, "out")
+    with Path("out/seeds.csv").open(encoding="utf-8", newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert row["method"] == "two lines | here"
+    assert (
+        Path("out/table.md").read_text(encoding="utf-8").splitlines()[-1].startswith(r"| two lines \| here |")
+    )
+    edit(Path("out", row["file"]), '"stored_bytes": ', '"stored_bytes": 8')
+    with pytest.raises(ValueError, match=Path(row["file"]).name + " is damaged"):
+        compare("photos", {"two\rlines | here": "exact"}, 1, "out")
 
 
 def test_a_network_that_loads_other_weights_is_another_network(trained):
@@ -305,6 +319,25 @@ def test_tensorboard_gets_the_loss_and_the_scores(no_figure):
     log = events.EventAccumulator(str(folder)).Reload()
     assert [event.step for event in log.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
     assert log.Scalars("accuracy/all so far")[-1].value == pytest.approx(found.rows[0]["final_accuracy"])
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume():
+    events = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    pair = torch.eye(2).repeat(4, 1), [0, 1] * 4
+    tasks = from_tasks([pair] * 2, [pair] * 2, "domain")
+
+    def stop(event):
+        board(event)
+        if (event["task"], event.get("epoch")) == (2, 2):
+            raise InterruptedError
+
+    with TensorBoard("log") as board, pytest.raises(InterruptedError):
+        learn_tasks(FineTune(epochs=3, lr=0.1), tasks, device="cpu", out="run", callback=stop)
+    with TensorBoard("log") as board:
+        learn_tasks(FineTune(epochs=3, lr=0.1), tasks, device="cpu", out="run", callback=board)
+    log = events.EventAccumulator("log").Reload()
+    assert [event.step for event in log.Tensors("loss")] == [1, 2, 3, 4, 5, 6]
+    assert [event.step for event in log.Tensors("nll")] == [1, 2]
 
 
 def test_a_cluster_needs_neither_the_code_nor_the_images(cluster, no_figure):

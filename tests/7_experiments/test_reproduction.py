@@ -2,19 +2,22 @@
 
 import json
 import re
+import zlib
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.image import imread
 
 from clair_nb.cli.app import main
 from clair_nb.core.data import DataUnavailable
-from clair_nb.core.plots import markdown_table
+from clair_nb.core.plots import markdown_table, save_figure
 from clair_nb.experiments import report, reproduce
-from clair_nb.experiments._tables import NAMES, average_table, select, table_cell
+from clair_nb.experiments._tables import NAMES, average_table, mean_of, select, table_cell
 from clair_nb.experiments._verdicts import verdict_table
+from clair_nb.experiments.published import published
 from clair_nb.experiments.report import write_report
 from clair_nb.experiments.speed import _contenders, _measure, speed_report
 
@@ -41,18 +44,52 @@ def test_the_kept_runs_are_the_full_protocol_and_nothing_else(results):
     assert all(r["config"]["limit"] is None and r["environment"]["hardware"] for r in results)
 
 
-def test_the_kept_tables_and_figures_come_from_the_kept_runs(results, tmp_path):
-    write_report(results, tmp_path)
-    assert len(list(tmp_path.iterdir())) == 37
-    pinned = f"matplotlib=={version('matplotlib')}" in (ROOT / "constraints.txt").read_text("utf-8").split()
-    for fresh in tmp_path.iterdir():
-        kept = KEPT / fresh.name
-        if fresh.suffix == ".png" and pinned:  # a moved curve changes far more pixels
-            assert (abs(imread(fresh) - imread(kept)) > 0.25).mean() < 1e-4, fresh.name
-        elif fresh.suffix in (".png", ".pdf"):
-            assert kept.stat().st_size > 0
-        else:
-            assert fresh.read_bytes() == kept.read_bytes(), "run `clair-nb reproduce`"
+@pytest.fixture(scope="module")
+def figures(results, tmp_path_factory):
+    """The report, written afresh: the folder of its tables, and its figures by name."""
+    folder, drawn = tmp_path_factory.mktemp("report"), {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "save_figure", lambda figure, stem: drawn.update({stem.name: figure}))
+        write_report(results, folder)
+    return folder, drawn
+
+
+def test_the_kept_tables_come_from_the_kept_runs(figures):
+    tables = list(figures[0].iterdir())
+    assert len(tables) == 27 and len(figures[1]) == 5
+    for fresh in tables:
+        assert fresh.read_bytes() == (KEPT / fresh.name).read_bytes(), "run `clair-nb reproduce`"
+
+
+@pytest.mark.parametrize(("family", "panel"), [("split", 0), ("permuted", 1)])
+def test_the_figures_draw_the_kept_runs(results, figures, family, panel):
+    drawn, runs = figures[1], select(results, family, "masclair")
+    average, final = drawn["headline"].axes[panel].lines
+    for line, metric in (average, "paper_average"), (final, "final_accuracy"):
+        assert line.get_xdata()[2] == pytest.approx(100 * np.mean([run["metrics"][metric] for run in runs]))
+    curves = {line.get_label(): line.get_ydata() for line in drawn[f"figure_{panel + 1}"].axes[0].lines}
+    assert curves["MasCLAIR"][-1] == pytest.approx(np.mean([run["variance"][-1] for run in runs]))
+    cells = [float(text.get_text()) for text in drawn[f"matrices_{family}"].axes[2].texts]
+    assert cells[-5:] == pytest.approx(100 * np.mean([run["accuracy"][-1] for run in runs], 0), abs=0.51)
+
+
+@pytest.mark.skipif(
+    f"matplotlib=={version('matplotlib')}" not in (ROOT / "constraints.txt").read_text("utf-8").split(),
+    reason="another Matplotlib than the pinned one draws other pixels",
+)
+def test_the_kept_pictures_are_those_figures(figures, tmp_path):
+    def page(path):
+        return zlib.decompressobj().decompress(path.read_bytes().partition(b"stream\n")[2])
+
+    for name, figure in figures[1].items():
+        save_figure(figure, tmp_path / name)
+        fresh, kept = (imread(folder / f"{name}.png") for folder in (tmp_path, KEPT))
+        assert (abs(fresh - kept) > 0.25).mean() < 1e-4, name  # a moved curve changes far more pixels
+        fresh, kept = (
+            re.findall(rb"-?\d+\.\d+", page(folder / f"{name}.pdf")) for folder in (tmp_path, KEPT)
+        )
+        assert len(fresh) > 100
+        np.testing.assert_allclose(np.array(fresh, float), np.array(kept, float), atol=0.5, err_msg=name)
 
 
 def test_the_readme_and_the_page_show_the_kept_results(results):
@@ -75,9 +112,17 @@ def test_the_readme_and_the_page_show_the_kept_results(results):
         assert f"| {claim} | **{verdict}** | {measured} |" in shown
 
 
+def test_masclair_is_the_mask_with_the_adaptive_kl_and_near_its_published_average(results):
+    for family in ("split", "permuted"):
+        runs = select(results, family, "masclair")
+        assert all(run["config"]["settings"]["adaptive"] for run in runs)
+        assert not any(run["config"]["settings"]["adaptive"] for run in select(results, family, "mask-alone"))
+        assert abs(mean_of(runs, "paper_average") - published()["average"]["masclair"][family]) < 2
+
+
 def test_a_tie_supports_no_claim(results):
     verdicts = {(family, claim): verdict for family, claim, verdict, _ in verdict_table(results)}
-    assert verdicts["permuted", "MasCLAIR beats AdaCLAIR, which beats PlaCLAIR"] == "does not hold"
+    assert verdicts["split", "MasCLAIR beats AdaCLAIR, which beats PlaCLAIR"] == "in part (1 of 2)"
     one_seed = verdict_table([result for result in results if result["config"]["seed"] == 0])
     assert {verdict for family, _, verdict, _ in one_seed[1:] if family != "both"} == {"undecided"}
 

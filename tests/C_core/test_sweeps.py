@@ -60,6 +60,8 @@ def test_ray_reserves_only_the_part_of_a_gpu_that_a_run_needs():
     assert [_gpu_share(cluster, device, 4) for device in ("cpu", "auto", "cuda")] == [0, 0.25, 0.25]
     assert 0.99 < 3 * _gpu_share(cluster, "cuda", 3) <= 1
     assert _gpu_share({"CPU": 16}, "auto", 1) == 0
+    with pytest.raises(ValueError, match="use the device 'cuda', not 'cuda:1'"):
+        _gpu_share(cluster, "cuda:1", 1)
 
 
 def test_a_cluster_with_no_gpu_refuses_a_gpu_run(cluster, tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DERpp']
 
-# %% ../../nbs/3_sites/66_derpp.ipynb #2379a034
+# %% ../../nbs/3_sites/66_derpp.ipynb #00c1b78b
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,29 +15,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .learners import _Trials
-from .memory import _SOME_MEMORY, _Memory
+from .memory import _Memory, _SomeMemory
 from .scenarios import Task
-from ..core._checks import COUNT, NOT_NEGATIVE, Limits
+from ..core._checks import Count, NotNegative
 from ..core._modes import evaluating
 
-# %% ../../nbs/3_sites/66_derpp.ipynb #e94dc8e3
+# %% ../../nbs/3_sites/66_derpp.ipynb #7dea635e
 @dataclass(kw_only=True)
 class DERpp(_Memory):
     "Dark experience replay, with labels (DER++)."
 
-    alpha: float = 0.5  # the weight of the stored logits
-    beta: float = 0.5  # the weight of the stored labels; 0 gives plain DER
-    references: int = 32  # stored examples behind each of those two terms, drawn afresh at each step
+    memory: _SomeMemory = 880  # examples per task; None keeps all
+    alpha: NotNegative = 0.5  # the weight of the stored logits
+    beta: NotNegative = 0.5  # the weight of the stored labels; 0 gives plain DER
+    references: Count = 32  # stored examples behind each of those two terms, drawn afresh at each step
 
     tunable: ClassVar[_Trials] = {
         "alpha": (0.02, 0.1, 0.5, 0.02, 0.1, 0.5),
         "beta": (0.5, 0.5, 0.5, 1.0, 1.0, 1.0),
-    }
-    _limits: ClassVar[Limits] = {
-        "memory": _SOME_MEMORY,
-        "alpha": NOT_NEGATIVE,
-        "beta": NOT_NEGATIVE,
-        "references": COUNT,
     }
 
     def examples(self, task: Task) -> tuple[Tensor, Tensor]:

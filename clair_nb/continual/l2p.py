@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['L2P']
 
-# %% ../../nbs/3_sites/78_l2p.ipynb #cec31087
+# %% ../../nbs/3_sites/78_l2p.ipynb #d1472bf6
 from dataclasses import dataclass
 from inspect import signature
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .learners import GradientLearner, _Trials
 from .scenarios import Task
-from ..core._checks import COUNT, NOT_NEGATIVE, Limits, number
+from ..core._checks import Count, NotNegative, number
 from ..core.extras import load_image_model, loading
 
 # %% ../../nbs/3_sites/78_l2p.ipynb #8a701607
@@ -67,7 +67,7 @@ def _check_fit(learner: "L2P") -> None:
     if len(shape := learner.problem.shape) != 3 or shape[0] not in (1, 3):
         raise ValueError(f"L2P needs images with one channel or three, not inputs of shape {shape}.")
 
-# %% ../../nbs/3_sites/78_l2p.ipynb #318e1a57
+# %% ../../nbs/3_sites/78_l2p.ipynb #c5143869
 class _Prompted(nn.Module):
     "A frozen transformer, with prompts, keys and a head."
 
@@ -96,16 +96,19 @@ class _Prompted(nn.Module):
         return self.head((features - self.centre) / self.scale), chosen, cosines.gather(1, chosen)
 
 
+_Whole = Annotated[int, number(zero=True, whole=True)]
+
+
 @dataclass(kw_only=True)
 class L2P(GradientLearner):
     "Learning to Prompt, on a frozen pretrained transformer."
 
     backbone: str = "facebook/dinov2-small"  # a pretrained model's name or folder, unless `network` is given
-    image_size: int = 224  # the side in pixels that the transformer sees
-    pool: int = 10  # M, the number of prompts
-    length: int = 5  # L, the tokens of each
-    selected: int = 4  # N, the prompts that an image picks; 0 trains the head alone
-    pull: float = 1.0  # λ, the weight of the chosen keys' cosines
+    image_size: Count = 224  # the side in pixels that the transformer sees
+    pool: Count = 10  # M, the number of prompts
+    length: Count = 5  # L, the tokens of each
+    selected: _Whole = 4  # N, the prompts that an image picks; 0 trains the head alone
+    pull: NotNegative = 1.0  # λ, the weight of the chosen keys' cosines
     assigned: bool = False  # in training, each task takes the next N prompts in place of choosing
     quick_start: bool = False  # start from equal prompts and a standardised head, for short training
     batch_size: int = 16
@@ -115,11 +118,6 @@ class L2P(GradientLearner):
 
     keeps_old_classes: ClassVar = True
     tunable: ClassVar[_Trials] = {"pull": (0.1, 0.5, 1.0)}
-    _limits: ClassVar[Limits] = {
-        **dict.fromkeys(("image_size", "pool", "length"), COUNT),
-        "selected": number(zero=True, whole=True),
-        "pull": NOT_NEGATIVE,
-    }
 
     def build(self) -> nn.Module:
         _check_fit(self)  # before the download

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LwF']
 
-# %% ../../nbs/3_sites/60_lwf.ipynb #b26d0ada
+# %% ../../nbs/3_sites/60_lwf.ipynb #7a7ab030
 import copy
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from .learners import GradientLearner, _Trials
 from .scenarios import Task
-from ..core._checks import NOT_NEGATIVE, POSITIVE, Limits
+from ..core._checks import NotNegative, Positive
 
-# %% ../../nbs/3_sites/60_lwf.ipynb #045c2f3c
+# %% ../../nbs/3_sites/60_lwf.ipynb #f08649f5
 def _distillation(logits: Tensor, old_logits: Tensor, heads: Tensor, temperature: float) -> Tensor:
     "The mean over a batch, and the sum over `heads`: one mask of outputs per old task."
     log_p, log_old = (
@@ -32,11 +32,10 @@ def _distillation(logits: Tensor, old_logits: Tensor, heads: Tensor, temperature
 class LwF(GradientLearner):
     "Learning without forgetting."
 
-    strength: float = 1.0  # λ, the weight of each old task's distillation
-    temperature: float = 2.0  # T, which softens both networks' answers
+    strength: NotNegative = 1.0  # λ, the weight of each old task's distillation
+    temperature: Positive = 2.0  # T, which softens both networks' answers
 
     tunable: ClassVar[_Trials] = {"strength": (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)}
-    _limits: ClassVar[Limits] = {"strength": NOT_NEGATIVE, "temperature": POSITIVE}
 
     def fit(self, optimizer: Optimizer, x: Tensor, y: Tensor) -> None:
         self._old = copy.copy(self)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Replay', 'FineTune', 'Joint', 'GEM', 'ICaRL']
 
-# %% ../../nbs/3_sites/54_memory.ipynb #de68be56
+# %% ../../nbs/3_sites/54_memory.ipynb #adafdcc7
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -16,24 +16,23 @@ from torch import Tensor
 from .learners import GradientLearner, _Trials
 from .quadratic import _gradients, _set_gradients
 from .scenarios import Task
-from ..core._checks import NOT_NEGATIVE, POSITIVE, Limit, Limits
+from ..core._checks import Count, Limit, NotNegative, Positive
 from ..core._modes import evaluating
 from ..core._probes import last_features
 from ..propagation._fused import Fused, pooled_features
 from ..propagation.prediction import Prediction
 
-# %% ../../nbs/3_sites/54_memory.ipynb #fd068edd
-_ANY_MEMORY = Limit("None or at least 0", lambda value: value is None or value >= 0)
-_SOME_MEMORY = Limit("None or at least 1", lambda value: value is None or value >= 1)
+# %% ../../nbs/3_sites/54_memory.ipynb #4e7e8220
+_AnyMemory = Annotated[int | None, Limit("None or at least 0", lambda n: n is None or n >= 0)]
+_SomeMemory = Annotated[int | None, Limit("None or at least 1", lambda n: n is None or n >= 1)]
 
-# %% ../../nbs/3_sites/54_memory.ipynb #52e08689
+# %% ../../nbs/3_sites/54_memory.ipynb #77ecab52
 @dataclass(kw_only=True)
 class _Memory(GradientLearner):
-    memory: int | None = 880  # examples per task; None keeps all
+    memory: _AnyMemory = 880  # examples per task; None keeps all
 
     stores_examples: ClassVar = True
     keeps_old_classes: ClassVar = True
-    _limits: ClassVar[Limits] = {"memory": _ANY_MEMORY}
 
     def _stored(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.kept[f"x.{t}"], self.kept[f"y.{t}"]) for t in range(self.tasks)]
@@ -46,15 +45,14 @@ class _Memory(GradientLearner):
         self.kept |= {f"x.{self.tasks}": task.x[rows], f"y.{self.tasks}": task.y[rows]}
         super().consolidate(task)
 
-# %% ../../nbs/3_sites/54_memory.ipynb #7bddead0
+# %% ../../nbs/3_sites/54_memory.ipynb #9c49b21b
 @dataclass(kw_only=True)
 class Replay(_Memory):
     "Train on the new task and on stored examples of the old ones."
 
-    repeats: int = 3  # of each stored example in an epoch
+    repeats: Count = 3  # of each stored example in an epoch
 
     tunable: ClassVar[_Trials] = {"repeats": (1, 2, 3, 4, 5, 6)}
-    _limits: ClassVar[Limits] = {"repeats": POSITIVE}
 
     def examples(self, task: Task) -> tuple[Tensor, Tensor]:
         pairs = [(task.x, task.y), *self._stored() * self.repeats]
@@ -75,11 +73,11 @@ class Joint(Replay):
     "Go on training on all the data so far."
 
     memory: int | None = None
-    repeats: int = 1
+    repeats: Count = 1
 
     tunable: ClassVar[_Trials] = FineTune.tunable
 
-# %% ../../nbs/3_sites/54_memory.ipynb #21351e48
+# %% ../../nbs/3_sites/54_memory.ipynb #6fa038e9
 def _non_negative(A: Tensor, b: Tensor) -> Tensor:
     "The `v >= 0` that minimises `v @ A @ v / 2 - b @ v`."
     free, identity = b > 0, torch.ones_like(b).diag()
@@ -102,11 +100,11 @@ def _project(g: Tensor, old: Tensor, margin: float) -> Tensor:
 class GEM(_Memory):
     "Gradient episodic memory."
 
-    margin: float = 0.5
-    references: int = 32  # stored examples behind each old task's gradient, drawn afresh at each step
+    memory: _SomeMemory = 880  # examples per task; None keeps all
+    margin: NotNegative = 0.5
+    references: Count = 32  # stored examples behind each old task's gradient, drawn afresh at each step
 
     tunable: ClassVar[_Trials] = {"margin": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0)}
-    _limits: ClassVar[Limits] = {"memory": _SOME_MEMORY, "margin": NOT_NEGATIVE, "references": POSITIVE}
 
     def regularise(self) -> None:
         if not self.tasks:
@@ -119,7 +117,7 @@ class GEM(_Memory):
             old.append(_gradients(self.trained))
         _set_gradients(self.trained, _project(g, torch.stack(old), self.margin))
 
-# %% ../../nbs/3_sites/54_memory.ipynb #5cc3b070
+# %% ../../nbs/3_sites/54_memory.ipynb #f7dc7213
 def _herd(features: Tensor, count: int) -> Tensor:
     centred = features - features.mean(0)
     similarity = centred @ centred.T
@@ -135,10 +133,9 @@ def _herd(features: Tensor, count: int) -> Tensor:
 class ICaRL(Replay):
     "Incremental classifier and representation learning."
 
-    candidates: int = 2  # herding chooses among this many random examples per place in the memory
-    temperature: float = 0.01  # turns distances into probabilities, and changes no prediction
-
-    _limits: ClassVar[Limits] = {"memory": _SOME_MEMORY, "candidates": POSITIVE, "temperature": POSITIVE}
+    memory: _SomeMemory = 880  # examples per task; None keeps all
+    candidates: Count = 2  # herding chooses among this many random examples per place in the memory
+    temperature: Positive = 0.01  # turns distances into probabilities, and changes no prediction
 
     def _embed(self, x: Tensor) -> Tensor:
         x = self.problem.prepare(x)

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['RCLCPB']
 
-# %% ../../nbs/3_sites/72_rcl_cpb.ipynb #897e88e9
+# %% ../../nbs/3_sites/72_rcl_cpb.ipynb #6947fb30
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,13 @@ from torch.optim import Optimizer
 from .learners import _Trials
 from .scenarios import Task
 from .variational import VCL
-from ..core._checks import COUNT, NOT_NEGATIVE, Limit, Limits
+from ..core._checks import Count, Limit, NotNegative
 from ..core.devices import seeded
 from ..propagation._fused import kl_gradient
 from ..propagation.adaptive_kl import posterior_as_prior
 from ..propagation.layers import Flatten, Linear, ReLU, gaussian_layers
 
-# %% ../../nbs/3_sites/72_rcl_cpb.ipynb #0ffb1c47
+# %% ../../nbs/3_sites/72_rcl_cpb.ipynb #675ce328
 def _class_gap(a: Tensor, y: Tensor) -> Tensor:
     "For each column of the activations `a`, the mean gap between two classes, in standard deviations."
     m = torch.stack([a[y == c].mean(0) for c in y.unique()]) / a.std(0, correction=0).clamp_min(1e-6)
@@ -49,23 +49,23 @@ def _inherit(new: Linear, old: Linear, keep: Tensor) -> Tensor:
     return kept
 
 
+_GROWN = Limit("None, since RCL-CPB grows a network of its own", lambda value: value is None)
+_Always = Annotated[bool, Limit("True in RCL-CPB", bool)]
+
+
 @dataclass(kw_only=True)
 class RCLCPB(VCL):
     "A reconstruction of RCL-CPB, a Bayesian network that is pruned and grown."
 
-    units: int = 256  # R, the units of each hidden layer that every task should have
-    prune: float = 1.0  # β, the ratio of mean to standard deviation below which a weight starts afresh
-    share: float = 0.5  # γ, the gap between classes above which a unit is shared
+    units: Count = 256  # R, the units of each hidden layer that every task should have
+    prune: NotNegative = 1.0  # β, the ratio of mean to standard deviation below which a weight starts afresh
+    share: NotNegative = 0.5  # γ, the gap between classes above which a unit is shared
     kl_weight: float = 1.0  # on the first task's KL, without which no variance would grow
+    network: Annotated[nn.Module | Callable | None, _GROWN] = None  # it grows its own
+    per_weight: _Always = True  # pruning needs a variance for each weight
+    adaptive: _Always = True  # as in VCL
 
     tunable: ClassVar[_Trials] = {"prune": (0.1, 0.3, 1.0) * 2, "share": (0.25,) * 3 + (0.5,) * 3}
-    _limits: ClassVar[Limits] = {
-        "units": COUNT,
-        "prune": NOT_NEGATIVE,
-        "share": NOT_NEGATIVE,
-        "network": Limit("None, since RCL-CPB grows a network of its own", lambda value: value is None),
-        **dict.fromkeys(("per_weight", "adaptive"), Limit("True in RCL-CPB", bool)),
-    }
 
     def _mlp(self, widths: list[int]) -> nn.Module:
         sizes = [math.prod(self.problem.shape), *widths, self.problem.outputs]

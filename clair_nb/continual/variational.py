@@ -5,28 +5,30 @@
 # %% auto #0
 __all__ = ['BBB', 'VCL']
 
-# %% ../../nbs/3_sites/36_variational.ipynb #8b553bdc
+# %% ../../nbs/3_sites/36_variational.ipynb #29510afa
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor
 
 from .clair import _Variational
 from .learners import _Trials
-from ..core._checks import Limit, Limits
+from ..core._checks import Limit
 from ..propagation.prediction import Prediction
 
-# %% ../../nbs/3_sites/36_variational.ipynb #cc324702
+# %% ../../nbs/3_sites/36_variational.ipynb #75b9bf34
+_Samples = Annotated[int, Limit("at least 2, to give a variance", lambda value: value >= 2)]
+
+
 @dataclass(kw_only=True)
 class BBB(_Variational):
     "Bayes by Backprop."
 
     per_weight: bool = True
-    samples: int = 30  # at test time
+    samples: _Samples = 30  # at test time
 
     tunable: ClassVar[_Trials] = {"kl_weight": (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)}
-    _limits: ClassVar[Limits] = {"samples": Limit("at least 2, to give a variance", lambda value: value >= 2)}
 
     def predict_batch(self, x: Tensor, bias: Tensor) -> Prediction:
         draws = torch.stack([(self._scores(x) + bias).softmax(1) for _ in range(self.samples)])

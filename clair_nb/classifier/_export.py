@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['check_exportable', 'tokeniser_path', 'write_onnx']
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #f2bd72dd
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #2b215b40
 import copy
+import hashlib
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,13 @@ import numpy as np
 from ._abstention import Calibration, _threshold
 from ._backbones import Backbone, _networks
 from ._discriminant import WIDE, Discriminant
-from ._mixture import Mixture
+from ._mixture import Mixture, _kernel
 from ._model import Model, Solution
 from ._tables import table_features
 from ..core.extras import require
 from ..core.storage import atomic_write
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #f5eb6044
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #4c2947d5
 class _Graph:
     def __init__(self) -> None:
         self.onnx = require("onnx", extra="onnx")
@@ -34,7 +35,7 @@ class _Graph:
         self.model = self.onnx.helper.make_model(
             empty, opset_imports=versions, ir_version=10, producer_name="clair_nb"
         )
-        self.nodes, self.size, self.numbers = self.model.graph.node, 0, count()
+        self.nodes, self.size, self.numbers, self.held = self.model.graph.node, 0, count(), set[str]()
 
     def describe(self, name: str, kind: str, shape: list[Any] | None) -> Any:
         return self.onnx.helper.make_tensor_value_info(name, getattr(self.onnx.TensorProto, kind), shape)
@@ -44,13 +45,37 @@ class _Graph:
         return _Value(self, name)
 
     def name(self, value: Any) -> str:
-        "The name of a `_Value`, or of a new constant."
+        "The name of a `_Value`, or of a constant, which is stored once."
         if isinstance(value, _Value):
             return value.name
-        self.reserve((array := np.asarray(value)).nbytes)
-        name = f"k{next(self.numbers)}"
-        self.model.graph.initializer.append(self.onnx.numpy_helper.from_array(array, name))
+        array = np.asarray(value)
+        name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
+        if name not in self.held:
+            self.reserve(array.nbytes)
+            self.held.add(name)
+            self.model.graph.initializer.append(self.onnx.numpy_helper.from_array(array, name))
         return name
+
+    def add(
+        self, op: str, inputs: Sequence[Any], outputs: Sequence[str], **attributes: Any
+    ) -> list["_Value"]:
+        "One node. An output called '' is given a name."
+        names = ["" if value is None else self.name(value) for value in inputs]
+        outputs = [name or f"v{next(self.numbers)}" for name in outputs]
+        self.nodes.append(self.onnx.helper.make_node(op, names, outputs, **attributes))
+        return [_Value(self, name) for name in outputs]
+
+    def body(self, function: Callable[..., Sequence["_Value"]], takes: list[str], gives: list[str]) -> Any:
+        "`function` as the inside of a loop or a branch, given its types. All but floats are scalars."
+        inputs = [
+            self.describe(f"v{next(self.numbers)}", kind, None if kind == "DOUBLE" else []) for kind in takes
+        ]
+        body = self.onnx.helper.make_graph([], f"g{next(self.numbers)}", inputs, [])
+        outer, self.nodes = self.nodes, body.node
+        for value, kind in zip(function(*(_Value(self, each.name) for each in inputs)), gives, strict=True):
+            body.output.append(self.describe(value("Identity").name, kind, None))
+        self.nodes = outer
+        return body
 
     def reserve(self, size: int) -> None:
         self.size += size
@@ -63,11 +88,7 @@ class _Value:
         self.graph, self.name = graph, name
 
     def __call__(self, op: str, *others: Any, output: str = "", **attributes: Any) -> "_Value":
-        g = self.graph
-        inputs = [self.name, *("" if other is None else g.name(other) for other in others)]
-        output = output or f"v{next(g.numbers)}"
-        g.nodes.append(g.onnx.helper.make_node(op, inputs, [output], **attributes))
-        return _Value(g, output)
+        return self.graph.add(op, [self, *others], [output], **attributes)[0]
 
     def __add__(self, other: Any) -> "_Value":
         return self("Add", other)
@@ -80,6 +101,10 @@ class _Value:
 
     def __matmul__(self, other: Any) -> "_Value":
         return self("MatMul", other)
+
+    @property
+    def T(self) -> "_Value":
+        return self("Transpose", perm=[1, 0])
 
     def columns(self, at: Any) -> "_Value":
         return self("Gather", np.asarray(at, dtype=np.int64), axis=1)
@@ -96,17 +121,6 @@ class _Value:
             self.graph.describe(self("Identity", output=name).name, kind, shape)
         )
 
-    def by_chunks(self, function: Callable[["_Value"], "_Value"], width: int) -> "_Value":
-        "A `function` that needs `width` numbers for each row, on few enough rows at a time."
-        g, part = self.graph, f"v{next(self.graph.numbers)}"
-        body = g.onnx.helper.make_graph([], part, [g.describe(part, "DOUBLE", None)], [])
-        outer, g.nodes = g.nodes, body.node
-        body.output.append(g.describe(function(_Value(g, part)).name, "DOUBLE", None))
-        g.nodes = outer
-        return self("SplitToSequence", 2**20 // width + 1)("SequenceMap", body=body)(
-            "ConcatFromSequence", axis=0
-        )
-
     def check(self, inputs: dict[str, np.ndarray], expected: np.ndarray, tolerance: float) -> None:
         "Run the graph so far."
         model = self.graph.model
@@ -118,69 +132,158 @@ class _Value:
         ):
             raise ValueError("its features in ONNX are not those of its library")
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #fb19fffd
-def _standardised(x: _Value, model: Discriminant) -> _Value:
-    return x("IsNaN")("Where", 0.0, x - model.centre)("Div", model.scale)
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #91aff442
+def _inverse(a: _Value) -> tuple[_Value, _Value]:
+    "The inverse and the log-determinant of each positive definite matrix in `a`, of shape (K, M, M)."
+    g, size = a.graph, a("Shape")("Gather", 1)
+    steps = g.add("Range", [0, size, 1], [""])[0]
+
+    def sweep(k: _Value, going: _Value, a: _Value, log_det: _Value) -> list[_Value]:
+        e, row = steps("Equal", k).cast("DOUBLE"), a("Gather", k("Reshape", [1]), axis=1)
+        pivot, others = row("Gather", k("Reshape", [1]), axis=2), e * -1.0 + 1.0
+        row = row * others - e
+        a = a * others * others("Unsqueeze", [1]) - row("Transpose", perm=[0, 2, 1]) * row("Div", pivot)
+        return [going, a, log_det + pivot("Log")]
+
+    body = g.body(sweep, ["INT64", "BOOL", "DOUBLE", "DOUBLE"], ["BOOL", "DOUBLE", "DOUBLE"])
+    swept, log_det = g.add("Loop", [size, True, a, a("ReduceSum", [1, 2]) * 0.0], ["", ""], body=body)
+    return swept * -1.0, log_det("Reshape", [-1])
+
+
+def _if_gaps(
+    gaps: _Value, width: int, function: Callable[[_Value], list[_Value]], otherwise: list[_Value]
+) -> list[_Value]:
+    "A `function` of the unit rows (M, `width`) that pick out a chunk's `gaps`, if it has any."
+    g, at, kinds = gaps.graph, gaps("Squeeze", [0])("NonZero").T, ["DOUBLE"] * len(otherwise)
+    some = g.body(lambda: function(at("Equal", np.arange(width)).cast("DOUBLE")), [], kinds)
+    none = g.body(lambda: otherwise, [], kinds)
+    return g.add("If", [at("Size")("Greater", 0)], [""] * len(kinds), then_branch=some, else_branch=none)
+
+
+def _by_chunks(x: _Value, width: int, function: Callable[[_Value], _Value], rows: int) -> _Value:
+    "A `function` of `x`, on at most `rows` rows at a time, which all have the same gaps."
+    g, x = x.graph, x("Pad", [1, 0, 0, 0])  # one row more, so that there is always a chunk
+    n, code = x("Shape", end=1), np.random.default_rng(0).integers(1, 2**30, width) * 1.0
+    order = g.add("TopK", [x("IsNaN").cast("DOUBLE") @ code, n], ["", ""])[1]
+    steps, x = g.add("Range", [0, n("Squeeze"), 1], [""])[0], x("Gather", order)
+    gaps = x("IsNaN")
+    changed = gaps("Xor", gaps("Gather", steps - 1)).cast("FLOAT")("ReduceMax", [1], keepdims=0).cast("BOOL")
+    edges = steps("Compress", changed("Or", steps("Mod", rows)("Equal", 0)))("Concat", n, axis=0)
+    parts = x("SplitToSequence", edges("Slice", [1], [2**62]) - edges("Slice", [0], [-1]))
+    done = parts("SequenceMap", body=g.body(lambda part: [function(part)], ["DOUBLE"], ["DOUBLE"]))
+    back = order("ScatterElements", order, steps)("Slice", [1], [2**62])
+    return done("ConcatFromSequence", axis=0)("Gather", back)
+
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #534b64c3
+def _standardised(x: _Value, model: Discriminant) -> tuple[_Value, _Value]:
+    "With zeros in the cells that are to be marginalised, and which those are, (1, D)."
+    z = (x("IsNaN")("Where", model.blank.astype(float), x) - model.centre)("Div", model.scale)
+    return z("IsNaN")("Where", 0.0, z), z("Gather", [0])("IsNaN")
+
+
+def _share(gaps: _Value) -> _Value:
+    return gaps.cast("DOUBLE")("ReduceMean", [1])
+
+
+def _marginal(z: _Value, gaps: _Value, model: Discriminant) -> list[_Value]:
+    def marginal(cells: _Value) -> list[_Value]:
+        inside = cells if model.basis is None else cells @ model.basis
+        p = (inside @ model.whiten.T)("Gemm", model.whiten.T, transB=1)
+        if model.basis is not None:
+            p = (p - inside * float(model.outside))("Gemm", model.basis, transB=1) + cells * float(
+                model.outside
+            )
+        inverse = _inverse((p @ cells.T)("Unsqueeze", [0]))[0]("Squeeze", [0])
+        own, theirs = z @ p.T, (cells @ model.weights.T).T
+        b = theirs @ inverse
+        found = d + own @ b.T * 2.0 - (theirs * b)("ReduceSum", [1]).T
+        return [found, z + (b("Gather", found("ArgMin", axis=1, keepdims=0)) - own @ inverse) @ cells]
+
+    d = z @ model.weights.T * -2.0 + model.lengths
+    return _if_gaps(gaps, len(model.features), marginal, [d, z])
+
+
+def _tempered(energy: _Value, t: float, nu: float) -> _Value:
+    return ((energy - energy("ReduceMin", [1])) * float(t / nu) + 1.0)("Log") * (-nu / 2)
 
 
 def _linear(x: _Value, model: Discriminant, priors: np.ndarray) -> _Value:
-    z = _standardised(x, model)("Max", model.bounds[0])("Min", model.bounds[1])
-    offset = model.beta * (model.lengths - model.q / model.counts) - 2 * np.log(priors)
-    energy = z @ (-2 * model.beta * model.weights.T) + offset
-    return ((energy - energy("ReduceMin", [1])) * (model.t / model.nu) + 1.0)("Log") * (-model.nu / 2)
+    z, gaps = _standardised(x, model)
+    d, empty = _marginal(z("Max", model.bounds[0])("Min", model.bounds[1]), gaps, model)[0], _share(gaps)
+    energy = (d + (empty - 1.0) * (model.q / model.counts)) * float(model.beta) - 2 * np.log(priors)
+    lost = np.log(priors) - model.kernel(np.zeros((1, 1)), priors, 1)
+    return _tempered(energy, model.t, model.nu) + empty * lost
 
 
 def _log_joint(x: _Value, mixture: Mixture) -> _Value:
-    density, z = mixture.density, _standardised(x, mixture.linear)("Max", -1e9)("Min", 1e9)
+    density, (z, gaps) = mixture.density, _standardised(x, mixture.linear)
     (offsets, inverse, stretch, weight), gains = density.constants(mixture.a), density.gains
-    u = z * gains[-1] + (z @ density.axes.T * (gains[:-1] - gains[-1])) @ density.axes
-    squared = u("ReduceSumSquare", [1]) + u @ (-2 * density.means.T) + (density.means**2).sum(axis=1)
-    along = u @ density.p.T - offsets
-    sums = (along * along * inverse).padded(0.0)("CumSum", 1, exclusive=1)
-    explained = sums.columns([*density.first_p[1:], len(inverse)]) - sums.columns(density.first_p)
-    d = (squared - explained)("Max", 0.0) * stretch
-    each = (d * 0.25 + 1.0)("Log") * (-2 - density.p.shape[1] / 2) + weight
+    p, width = (density.p * inverse[:, None] ** 0.5).T, density.p.shape[1]
+
+    def whitened(z: _Value) -> _Value:
+        return z * gains[-1] + (z("Gemm", density.axes, transB=1) * (gains[:-1] - gains[-1])) @ density.axes
+
+    def marginal(cells: _Value) -> list[_Value]:
+        cells = whitened(cells)
+        own, theirs = (each.padded(0.0).T("Gather", density.own_p) for each in (cells @ p, along))
+        pooled, across = (cells @ cells.T)("Unsqueeze", [0]), own("Transpose", perm=[0, 2, 1])
+        g = cells @ u.T - (cells @ density.means.T).T("Unsqueeze", [2]) - across @ theirs
+        variance, log_det = _inverse(pooled - across @ own)
+        saved = (g * (variance @ g))("ReduceSum", [1], keepdims=0).T
+        return [d - saved, each - (log_det - _inverse(pooled)[1]) * 0.5]
+
+    u, empty = whitened(z("Max", -1e9)("Min", 1e9)), gaps.cast("DOUBLE")("ReduceSum", [1])
+    squared = u("ReduceSumSquare", [1]) - u @ density.means.T * 2.0 + (density.means**2).sum(axis=1)
+    along = u @ p - offsets * inverse**0.5
+    sums = (along * along).padded(0.0)("CumSum", 1, exclusive=1)
+    d = squared - (sums.columns([*density.first_p[1:], len(inverse)]) - sums.columns(density.first_p))
+    each = empty * (-np.log(stretch) / 2) + weight
+    d, each = _if_gaps(gaps, width, marginal, [d, each])
+    each += (d("Max", 0.0) * (stretch / 4) + 1.0)("Log") * (empty * 0.5 - (2 + width / 2))
     sizes = np.diff([*density.first_cluster, len(weight)])
     steps = np.arange(sizes.max())
     members = np.where(steps < sizes[:, None], density.first_cluster[:, None] + steps, len(weight))
     return each.padded(-1e300).columns(members)("ReduceLogSumExp", [2], keepdims=0)
 
 
+def _correction(x: _Value, joint: _Value, mixture: Mixture) -> _Value:
+    (w1, w2), counts = map(float, mixture.weights), mixture.linear.counts
+    both = _tempered(joint * -2.0, 1, mixture.nu) * w1 + _linear(x, mixture.linear, counts) * (w2 - 1)
+    return both - _share(x("IsNaN")) * (w1 * _kernel(np.log(counts), mixture.nu) + (w2 - 1) * np.log(counts))
+
+
 def _whitened(x: _Value, model: Discriminant) -> tuple[_Value, _Value]:
-    z = _standardised(x, model)
+    given, gaps = _standardised(x, model)
+    z = _marginal(given, gaps, model)[1]
     inside = z if model.basis is None else z @ model.basis
     u = inside @ model.whiten.T
     squared = u("ReduceSumSquare", [1])
     if model.basis is not None:
-        squared += (z - inside @ model.basis.T)("ReduceSumSquare", [1]) * float(model.outside)
-    return u, (squared + (z @ (-2 * model.weights.T) + model.lengths)("ReduceMin", [1]))("Max", 0.0)
+        squared += (z - inside("Gemm", model.basis, transB=1))("ReduceSumSquare", [1]) * float(model.outside)
+    d = (squared + (z @ model.weights.T * -2.0 + model.lengths)("ReduceMin", [1]))("Max", 0.0)
+    return u, d + _share(gaps) * float(model.q)
 
 
-def _answers(
-    x: _Value, solution: Solution, priors: np.ndarray
-) -> tuple[_Value, _Value, Callable[[], _Value]]:
-    "The probabilities, the uncertainty, and what adds the novelty if it is wanted."
+def _answers(x: _Value, solution: Solution, priors: np.ndarray, calibrated: bool) -> _Value:
+    "Side by side: the probabilities, the uncertainty and, if `calibrated`, the novelty."
     linear, mixture, width = solution.linear, solution.mixture, len(solution.linear.features)
     log_p = _linear(gaussian := x.columns(range(width)), linear, linear.counts if mixture else priors)
     if mixture:
-        numbers = x.columns(solution.numbers)
-        joint = numbers.by_chunks(lambda part: _log_joint(part, mixture), len(mixture.density.p))
-        flat = _linear(numbers, mixture.linear, mixture.linear.counts)
-        log_p += joint * float(mixture.weights[0]) + flat * float(mixture.weights[1] - 1)
-        log_p += np.log(priors / linear.counts)
+        joint = _log_joint(numbers := x.columns(solution.numbers), mixture)
+        log_p += _correction(numbers, joint, mixture) + np.log(priors / linear.counts)
     if solution.counted.features:
-        log_p += x.columns(range(width, len(solution.features))) @ solution.counted.evidence
+        rare = x.columns(range(width, len(solution.features)))
+        log_p += rare("IsNaN")("Where", 0.0, rare) @ solution.counted.evidence
     (u, d), q = _whitened(gaussian, linear), float(linear.q)
-
-    def novelty() -> _Value:
-        far = (d - 2 * q)("Max", 0.0)
-        if mixture and len(solution.numbers) < WIDE:
-            return far * (1 / max(q, 1)) - joint("ReduceLogSumExp", [1])
-        s, v = linear.between
-        nearest = (u @ (-2 * linear.means.T) + linear.lengths)("ReduceMin", [1])
-        return far + nearest + (u @ (v.T * np.sqrt(s / (1 + s))))("ReduceSumSquare", [1])
-
-    return log_p("Softmax", axis=1), (d * (1 / q if q > 1e-3 else 1.0))("Sqrt"), novelty
+    found = log_p("Softmax", axis=1)("Concat", (d * (1 / q if q > 1e-3 else 1.0))("Sqrt"), axis=1)
+    if not calibrated:
+        return found
+    far = (d - 2 * q)("Max", 0.0)
+    if mixture and len(solution.numbers) < WIDE:
+        return found("Concat", far * (1 / max(q, 1)) - joint("ReduceLogSumExp", [1]), axis=1)
+    s, v = linear.between
+    nearest = (u @ (-2 * linear.means.T) + linear.lengths)("ReduceMin", [1])
+    return found("Concat", far + nearest + (u @ (v.T * np.sqrt(s / (1 + s))))("ReduceSumSquare", [1]), axis=1)
 
 # %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #1bd91720
 def _traced(
@@ -289,7 +392,7 @@ def _features(graph: _Graph, backbone: Backbone) -> tuple[_Value, str]:
         )
         raise ValueError(f"The backbone {backbone.name!r} cannot be exported: {cause}.") from error
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #87d5fab6
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #dde8c516
 def check_exportable(backbone: Backbone) -> None:
     if backbone.name == "module":
         raise ValueError(
@@ -313,23 +416,23 @@ def write_onnx(
     assert model.backbone is not None
     graph, facts, tokeniser = _Graph(), dict[str, Any](), ""
     if model.schema:
-        x, facts = table_features(graph, model.schema, solution.features)
+        x, facts = table_features(graph, model.schema, solution.features, np.nan)
     else:
         x, tokeniser = _features(graph, model.backbone)
-    p, uncertainty, novelty = _answers(x, solution, solution.linear.counts if priors is None else priors)
+    shares, width = solution.linear.counts if priors is None else priors, len(solution.features)
+    rows = 2**20 // max(width, len(solution.mixture.density.p if solution.mixture else shares)) + 1
+    found = _by_chunks(x, width, lambda part: _answers(part, solution, shares, bool(calibration)), rows)
     position = {label: c for c, label in enumerate(model.learnt)}
-    p = p.padded(0.0).columns([position.get(label, -1) for label in model.labels])
+    p = found.padded(0.0).columns([position.get(label, -1) for label in model.labels])
     p.output("probabilities", "DOUBLE", ["rows", len(model.labels)])
-    uncertainty("Squeeze", [1]).output("uncertainty", "DOUBLE", ["rows"])
+    found.columns(len(shares)).output("uncertainty", "DOUBLE", ["rows"])
     if calibration:
         least = -_threshold(calibration.misfit, 1 - rates["coverage"])
         most = _threshold(calibration.novelty, rates["false_alarms"])
         p("GreaterOrEqual", least - 1e-12 * abs(least)).output(
             "candidates", "BOOL", ["rows", len(model.labels)]
         )
-        novelty()("Greater", most + 1e-9 * max(abs(most), 1))("Squeeze", [1]).output(
-            "unfamiliar", "BOOL", ["rows"]
-        )
+        found.columns(-1)("Greater", most + 1e-9 * max(abs(most), 1)).output("unfamiliar", "BOOL", ["rows"])
         facts |= rates
     facts = {key: json.dumps(value) for key, value in {"classes": model.labels, **facts}.items()}
     graph.onnx.helper.set_model_props(graph.model, facts)

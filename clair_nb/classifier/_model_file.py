@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_model', 'read_model', 'locked']
 
-# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #08ae555d
+# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #08fe8612
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from ._abstention import Calibration
 from ._backbones import Backbone, _networks, digest_of
 from ._lessons import BUCKETS, Lesson, check_count, with_roles
-from ._mixture import Clusters
+from ._mixture import Clusters, old_tuning
 from ._tables import Schema
 from .class_statistics import ClassStatistics, Feature, _check_size, _numbered
 from ..core.storage import read_tensors, write_tensors
@@ -79,7 +79,7 @@ def write_model(
     document: dict[str, Any] = {"backbone": identity, "lessons": records, **extra}
     write_tensors(path, arrays, document | {"checksum": digest_of(arrays, document)}, "classifier", _FORMAT)
 
-# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #ef44e133
+# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #5f7542df
 def _get(record: Mapping[str, Any], at: str, arrays: _Arrays) -> ClassStatistics:
     counts, means, scatter = (arrays[f"{at}.{key}"] for key in ("counts", "means", "scatter"))
     features, labels = record["features"], tuple(record["labels"])
@@ -136,8 +136,8 @@ def read_model(path: str | Path) -> tuple[Backbone | None, list[Lesson], dict[st
         if backbone and backbone.name == "none" and version < 3:
             lessons = with_roles(lessons)
         extra = {key: document[key] for key in ("settings", "tuning")}
-        if version == 1 and any(f.kind == "category" for one in lessons for f in one.statistics.features):
-            extra["tuning"] = None  # it was chosen with rare values in the Gaussian
+        if version < 3 and extra["tuning"]:  # chosen again, unless a calibration rests on it
+            extra["tuning"] = old_tuning(extra["tuning"]) if "misfit" in arrays else None
         scores = [arrays[key] for key in ("misfit", "novelty") if key in arrays]
         return (
             backbone,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ContinualClassifier']
 
-# %% ../../nbs/6_data/45_estimator.ipynb #92e89a0e
+# %% ../../nbs/6_data/45_estimator.ipynb #853ea199
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,8 +22,15 @@ from ._abstention import Calibration
 from ._backbones import Backbone, canonical, is_module
 from ._columns import as_labels
 from ._export import check_exportable, write_onnx
-from ._lessons import UNNAMED, Lesson, check_count, joined, union
-from ._model import Model, Solution, check_compatible, scan, warn_of_respellings
+from ._lessons import UNNAMED, Lesson, check_count, joined, sharing, tally_of, union
+from clair_nb.classifier._model import (
+    Model,
+    Solution,
+    check_compatible,
+    joint_setting,
+    scan,
+    warn_of_respellings,
+)
 from ._model_file import read_model, write_model
 from ._study import NothingNew, study
 from ._tables import some_of
@@ -48,7 +55,7 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #52ea1d33
+# %% ../../nbs/6_data/45_estimator.ipynb #acd0e966
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
@@ -66,9 +73,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         shrinkage: float | None = None,  # None chooses it by generalised cross-validation
         device: str = "cpu",  # where a named backbone runs; a module of your own stays where it is
         boundary: str = "linear",  # or "curved", which keeps several Gaussians for each class in each lesson
-        keep: Sequence[
-            str
-        ] = (),  # columns to learn though they look like identifiers, with their rare values
+        keep: Sequence[str] = (),  # columns to learn, rare values and all, though they look like identifiers
     ):
         self.backbone = backbone
         self.priors = priors
@@ -106,7 +111,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         except NothingNew:
             return self
         lesson = lesson.tagged() if name is None else changed(lesson, name=name)
-        return self._become(Model(backbone, [*model.lessons, lesson]))
+        return self._shrink(Model(backbone, [*model.lessons, lesson]))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         "Start afresh, with one lesson called `unnamed`."
@@ -161,6 +166,11 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         )
         if sum(hashes) % 2**256 in learnt:
             raise ValueError("The model has learnt exactly these rows. Calibrate on held-out ones.")
+        if shared := sharing(model.lessons, tally_of(np.array([one >> 192 for one in hashes], np.uint64))):
+            raise ValueError(
+                f"The lesson {shared.name!r} holds many of these rows, so the sets would be too small. "
+                "Calibrate on held-out rows alone."
+            )
         scores = np.sort(np.concatenate(misfit)), np.sort(np.concatenate(novelty))
         self._calibration = Calibration(*scores, self._settings())
         return self
@@ -203,7 +213,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         *,
         repeats: bool = False,  # merge lessons though they seem to have many rows in common
     ) -> Self:
-        "A new classifier with this one's settings and the lessons of both. A shared lesson counts once."
+        "A new classifier with the lessons of both, and what either has set. A shared lesson counts once."
         if not isinstance(other, ContinualClassifier):
             raise ValueError(f"Only another ContinualClassifier can be merged, not {type(other).__name__}.")
         ours, theirs = self._current(), other._current()
@@ -214,6 +224,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         donor = other if theirs.lessons and (lacks_module or not ours.lessons) else self
         merged = type(self)(**self.get_params(deep=False))
         merged.backbone, merged.boundary = donor.backbone, donor.boundary
+        merged.priors = joint_setting("priors", self.priors, other.priors, "empirical")
+        merged.shrinkage = joint_setting("shrinkage", self.shrinkage, other.shrinkage, None)
         merged._calibration, merged._stale = (
             self._calibration or other._calibration,
             self._stale or other._stale,
@@ -222,7 +234,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     def forget(self, name: str) -> Self:
         "Remove a lesson, and with it any class or category that it alone had."
-        return self._become(self._current().without([name]))
+        return self._shrink(self._current().without([name]))
 
     def seal(self, names: Sequence[str], name: str) -> Self:
         "Add the lessons `names` into one called `name`. They can then only be forgotten together."
@@ -294,11 +306,12 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    def _become(self, model: Model, same_answers: bool = False) -> Self:
+    def _become(self, model: Model, same_answers: bool = False, depth: int = 0) -> Self:
         "Every change of lessons is this one step, taken after all that can fail."
         if self._calibration and not same_answers:
             warnings.warn(
-                "The lessons have changed, so the calibration is stale. Calibrate again.", stacklevel=3
+                "The lessons have changed, so the calibration is stale. Calibrate again.",
+                stacklevel=3 + depth,
             )
             self._calibration, self._stale = None, True
         for attribute in ("classes_", "class_count_", "lessons_", "n_features_in_", "feature_names_in_"):
@@ -317,6 +330,14 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             self.n_features_in_ = len(model.schema.columns if model.schema.named else model.schema.roles)
             if model.schema.named:
                 self.feature_names_in_ = np.array(model.schema.columns, dtype=object)
+        return self
+
+    def _shrink(self, model: Model) -> Self:
+        "A change that may remove classes, whose names must then leave `priors` too."
+        gone = {*self._current().labels} - {*model.labels}
+        self._become(model, depth=1)
+        if gone and isinstance(self.priors, Mapping):
+            self.priors = {label: weight for label, weight in self.priors.items() if label not in gone}
         return self
 
     def _current(self) -> Model:

@@ -97,7 +97,7 @@ def _verdicts(judge: ContinualClassifier, p: np.ndarray, labels: Any = None) -> 
             verdict = {"label": labels[i], "probability": given} | verdict
         yield verdict
 
-# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #56e05157
+# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #79f7bef6
 def _judged(classifier: ContinualClassifier, data: Sequence[_Rows]) -> Iterator[dict[str, Any]]:
     "Each row, as a model that has not learnt it sees it."
     others = _others(classifier._model, data)
@@ -109,7 +109,7 @@ def _judged(classifier: ContinualClassifier, data: Sequence[_Rows]) -> Iterator[
         rest = ((take(rows.table, ~held), rows.labels[~held]) for rows, held in pairs)
         judge = _taught(classifier, others, rest) if count > 1 else classifier
         for rows, held in (pair for pair in pairs if pair[1].any()):
-            p = judge._probabilities(take(rows.table, held).encode(judge._discriminant().features))
+            p = judge._probabilities(take(rows.table, held).encode(judge._discriminant().features, np.nan))
             for i, verdict in zip(np.flatnonzero(held), _verdicts(judge, p, rows.labels[held]), strict=True):
                 yield rows.names[i] | verdict
 

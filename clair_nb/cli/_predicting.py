@@ -55,13 +55,14 @@ def _rate(text: str) -> float:
         raise argparse.ArgumentTypeError(f"give a number between 0 and 1, not {text!r}")
     return float(text)
 
-# %% ../../nbs/9_internals/7_cli/30_predicting.ipynb #b668666b
+# %% ../../nbs/9_internals/7_cli/30_predicting.ipynb #392bb559
 def _abstentions(labels: Sequence[Any], sets: Any, strange: Any, as_json: bool) -> Iterator[dict[str, Any]]:
     "For each row, why it gets no label, if it does not, and its prediction set."
+    barred = csv.writer(SimpleNamespace(write=str), delimiter="|")  # quotes a label that holds a bar
     for members, unfamiliar in zip(sets, strange, strict=True):
         candidates = list(compress(labels, members))
         reason = "unfamiliar" if unfamiliar else None if len(candidates) == 1 else "unsure"
-        listed = candidates if as_json else "|".join(map(str, candidates))
+        listed = candidates if as_json else barred.writerow(candidates)[:-2]
         yield ({"label": None} if reason else {}) | {"abstained": reason, "candidates": listed}
 
 

@@ -47,7 +47,7 @@ def test_it_is_saved_and_survives_sealing(tmp_path):
     [
         lambda clf: clf.learn(X[:5], Y[:5]),
         lambda clf: clf.partial_fit(X[:5], Y[:5]),
-        lambda clf: clf.fit(X, Y),
+        lambda clf: clf.fit(X[::3], Y[::3]),
         lambda clf: clf.forget("a"),
         lambda clf: ContinualClassifier().learn(X[:5], Y[:5]).merge(clf),
     ],

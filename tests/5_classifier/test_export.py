@@ -54,6 +54,9 @@ def test_a_messy_table(tmp_path, boundary, columns):
     inputs = {each.name: frame[facts[each.name]].to_numpy() for each in session.get_inputs()}
     assert facts["classes"] == clf.classes_.tolist()
     assert_same_answers(session, inputs, clf, frame, coverage=0.97, false_alarms=0.2)
+    frame = frame[:30].assign(name=["", "never seen", " N7 "] * 10)
+    inputs = {each.name: frame[facts[each.name]].to_numpy() for each in session.get_inputs()}
+    assert_same_answers(session, inputs, clf, frame, coverage=0.97, false_alarms=0.2)
 
 
 @pytest.mark.parametrize("rows", [20, 600])
@@ -65,12 +68,28 @@ def test_an_array(tmp_path, rows):
     assert_same_answers(served(clf, tmp_path), {"numbers": x[:1]}, clf, x[:1])
 
 
-def test_rows_go_through_in_chunks():
-    graph = _export._Graph()
-    x = graph.input("x", "DOUBLE", ["rows", 1]).by_chunks(lambda part: part("CumSum", 0), 2**19)
-    x.check({"x": np.ones((7, 1))}, np.c_[[1, 2, 3, 1, 2, 3, 1]], 0)
+@pytest.mark.parametrize("rows, width", [(12, 64), (600, 64), (600, 9)])
+def test_empty_cells_are_marginalised_as_in_python(tmp_path, rows, width):
+    (x, y), rng = load_digits(return_X_y=True), np.random.default_rng(0)
+    x, y = x[:, np.argsort(-x.std(axis=0))[:width]], y % 2  # each class has several clumps
+    clf = ContinualClassifier(boundary="curved", priors={0: 1, 1: 4}).fit(x[:rows], y[:rows])
+    solution = clf.calibrate(x[-99:], y[-99:])._discriminant()
+    assert solution.linear.basis is not None if rows == 12 else solution.mixture
+    asked = np.where(rng.random((40, width)) < np.linspace(-0.3, 1.05, 40)[:, None], np.nan, x[-40:])
+    asked = rng.permutation(np.vstack([asked, asked[::-1] + 1]))
+    assert_same_answers(session := served(clf, tmp_path), {"numbers": asked}, clf, asked)
+    assert [len(each) for each in session.run(None, {"numbers": asked[:0]})] == [0] * 4
+
+
+def test_rows_go_through_in_chunks_that_share_their_gaps():
+    def place(part):
+        return (part.columns([0]) * 0.0 + 1.0)("CumSum", 0)
+
+    x = _export._by_chunks(_export._Graph().input("x", "DOUBLE", ["rows", 2]), 2, place, 3)
+    given = np.c_[np.ones(7), [np.nan, 0, np.nan, np.nan, 0, np.nan, np.nan]]
+    x.check({"x": given}, np.c_[[1, 1, 2, 3, 2, 1, 2]], 0)
     with pytest.raises(ValueError, match="not those of its library"):
-        x.check({"x": np.ones((7, 1))}, np.c_[1:8], 0.01)
+        x.check({"x": given}, np.c_[1:8], 0.01)
 
 
 def test_photos_of_any_size(tmp_path):

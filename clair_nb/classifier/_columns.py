@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Cells', 'NESTED', 'LONGEST', 'NO_LABEL', 'GAPS', 'TOTAL', 'as_cell', 'as_text', 'fold', 'Reading', 'read',
-           'as_numbers', 'is_identifier', 'Survey', 'as_labels', 'label_fault']
+           'as_numbers', 'is_identifier', 'Survey', 'as_labels', 'check_spellings', 'label_fault']
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #389ac2b6
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #76a83be9
 import re
 import unicodedata
 import warnings
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._tables import LARGEST, MAX_CATEGORIES, category, clean, quoted, some_of
+from ._tables import LARGEST, MAX_CATEGORIES, category, clean, option, quoted, some_of
 from .class_statistics import Feature
 
 # %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #8297f52b
@@ -36,7 +36,7 @@ _DATE = re.compile(
 _MONEY = r"[A-Z]{0,2}[$¢-¥₠-₿]"
 _AMOUNT = re.compile(  # sign, unit, sign, digits, exponent, unit, sign
     rf"([-+(]?)({_MONEY}|[A-Z]{{3}}(?= )|) ?([-+(]?)([\d.,](?:[\d.,'’ ]*[\d.])?)(?:[eE]([-+]?\d+))? ?"
-    rf"(%|{_MONEY}|(?<= )[^\W\d]{{1,3}}|kg|[cmk]m|)([-)]?)"
+    rf"(%|{_MONEY}|(?<=\d )[^\W\d]{{1,3}}|kg|[cmk]m|)([-)]?)"
 )
 _DIGITS = {
     mark: re.compile(
@@ -131,7 +131,7 @@ def is_identifier(name: str, values: np.ndarray) -> bool:
     name = re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower().replace("_", " ").strip()
     n, distinct, text = len(values), len({*values.tolist()}), values.dtype == object
     if not text and re.search(r"\b(date|datetime|timestamp|(created|updated) at)$", name):
-        return distinct > 1
+        return distinct > 1 and (values.min() > 10**4 or "stamp" in name)  # and not a month's number
     if not n or not text and (np.abs(values).max() > LARGEST or (values % 1).any()):
         return False
     if re.search(r"\b(id|uuid|guid)$|^(id\b|unnamed: \d+$)|(user|customer|order)id$", name):
@@ -220,9 +220,9 @@ class Survey:
         if n["."] or n[","] or n["decimal"]:  # codes are rarely decimals
             return words > 0.8 * filled
         cells = [cell.strip() for cell in self.head if isinstance(cell, str) and cell]
-        if words:
+        if words or len(self.units.keys() - {""}) > 1:
             codes = sum(bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Z])[-A-Z0-9/._ ]+", cell[:99])) for cell in cells)
-            short = len(self.values) <= 12 and words >= 3
+            short = len(self.values) <= 12 and (words >= 3 or not words)
             return 2 * (words + n["truth"]) > filled or short or codes >= max(3, len(cells) / 100)
         if not all(map(str.isdecimal, cells)) or not all(isinstance(value, str) for value in self.values):
             return False
@@ -322,7 +322,7 @@ def as_labels(y: np.ndarray, known: Sequence[Any], from_file: bool) -> np.ndarra
             )
     return np.array(labels, dtype=object)
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #1860f64c
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #a70f6057
 def _are_amounts(new: Mapping[Any, int], known: Collection[Any], name: str, whole_file: bool) -> bool:
     readings = [read(label) for label in [*new, *known]] if len(new) > 20 else []
     values = np.array([np.fmax(r.point, r.comma) for r in readings if r.sort not in ("word", "date", "gap")])
@@ -344,27 +344,43 @@ def _tags(labels: Collection[str]) -> list[str]:
     return found if len(found) > 1 or ";" in "".join(found) else []
 
 
+def _respelling(new: Collection[Any], known: Collection[Any]) -> str | None:
+    "Names one of the `new` labels that a reader would take for another. Single letters may differ in case."
+    spelt = {fold(label): label for label in known if isinstance(label, str) and new}
+    for label in (label for label in new if isinstance(label, str)):
+        if (other := spelt.setdefault(fold(label), label)) != label and len(label + other) > 2:
+            return f"{quoted(label)} looks like another spelling of {quoted(other)}. Make them the same"
+    return None
+
+
+def check_spellings(ours: Collection[Any], theirs: Collection[Any], keep: Collection[str]) -> None:
+    "Of the labels of two models that are to be merged."
+    known = {fold(str(label)): label for label in {*ours} - {*theirs}}
+    alike = sorted(label for label in {*theirs} - {*ours} if fold(str(label)) in known)
+    if "label" not in keep and (fault := _respelling(alike, known.values())):
+        raise ValueError(f"The label {fault}, or insist with {option('keep', 'label')}.")
+
+
 def label_fault(
     counts: Mapping[Any, int], known: Collection[Any], name: str, learning: bool, whole_file: bool
 ) -> str | None:
     "Why labels that occur this many times each are not classes."
     old, rows = {*known, *map(str, known)}, sum(counts.values())
     new = {label: count for label, count in counts.items() if label not in old}
-    words = [label for label in new if isinstance(label, str)]
-    spelt = {fold(label): label for label in known if isinstance(label, str) and words}
-    for label in words:
+    for label in (label for label in new if isinstance(label, str)):
         if label.lower() in NO_LABEL:
             return f"{new[label]:,} row(s) have the label {label!r}, which marks a gap. Remove them"
-        if (other := spelt.setdefault(fold(label), label)) != label and len(label + other) > 2:
-            return f"{quoted(label)} looks like another spelling of {quoted(other)}. Make them the same"
         if TOTAL.fullmatch(label) and 20 * new[label] < rows:
             return f"{new[label]:,} row(s) have the label {label!r}, as a row of sums has. Remove them"
+    if fault := _respelling(new, known):
+        return fault
     if learning and _are_amounts(new, known, name.lower().replace("_", " "), whole_file):
         return (
             f"the labels are amounts or measurements, such as {quoted(next(iter(new)))}, and would make "
             f"{len(new):,} classes of {rows:,} rows. Group them into a few ranges"
         )
-    if learning and (lists := [label for label in _tags(spelt.values()) if label in new]):
+    words = [label for label in [*known, *new] if isinstance(label, str)]
+    if learning and (lists := [label for label in _tags(words) if label in new]):
         return f"{quoted(lists[0])} lists several tags, but a row has one class. Learn a model for each tag"
     if learning and len(new) > max(20, rows / 2):
         warnings.warn(

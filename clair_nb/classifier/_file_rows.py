@@ -123,13 +123,17 @@ def _from_rows(rows: Callable[[], Iterator[Row]], top: list[Row], header: Row, f
     if not width:
         raise ValueError("the file is empty.")
     names, notes = as_text(raw) if start else [f"V{j + 1}" for j in range(width)], dict[str, None]()
-    least = max(j for j, name in enumerate(names, 1) if name)
+    least = max((j for j, name in enumerate(names, 1) if name), default=0)
     for number, cells in top:
         if number < start and len(cells) == width > 2 and _is_data(cells):
             advice = f"If the file has no header, pass {option('header', False)}."
             raise ValueError(f"row {number} looks like data, but the header is row {start}. {advice}")
         if number < start and _filled(cells) >= _filled(raw):
             notes[f"the header is row {start}, so the rows above it are left out."] = None
+        for j in (
+            j for j, cell in enumerate(cells[:width]) if cell != "" and not names[j] and number > start
+        ):
+            notes[f"column {j + 1} has no name, and is left out."] = None
         if start and number == start + 1 and cells.count("-") > 1 and {*cells} <= GAPS:
             raise ValueError(f"row {number} holds no values. If it is a row of units, delete it.")
 
@@ -210,7 +214,7 @@ def _without_blanks(rows: Iterable[Row], width: int) -> Iterator[Row]:
     "A blank line is no row, unless it lies inside a table of one column."
     last = 0
     for number, cells in rows:
-        if len(cells) > 1 or any(cells) or cells and width == 1:
+        if len(cells) > 1 or cells and (width == 1 or cells[0].strip()):
             yield from ((blank, [""]) for blank in range(last + 1, number)) if width == 1 else ()
             yield (last := number), cells
 
@@ -273,6 +277,8 @@ def _sheet_rows(sheet: Any, spans: Iterable[Any] = ()) -> Iterator[Row]:
             carried |= {j: (end, filled.get(j, "")) for j, end in starts.get(number, ())}
             filled |= {j: cell for j, (end, cell) in carried.items() if number <= end}
             if width := max((j + 1 for j, cell in filled.items() if cell != ""), default=0):
+                if number > last + 10_000:
+                    raise ValueError(f"row {number} lies far below the rest. Delete it, or close the gap.")
                 yield from ((blank, []) for blank in range(last + 1, number))
                 yield (last := number), [filled.get(j, "") for j in range(width)]
 
@@ -341,8 +347,10 @@ def _from_parquet(path: Path) -> Grid:
                 columns = {j: cells(batch[names[j]]) if j in names else [NESTED] * len(batch) for j in wanted}
                 yield range(before, before := before + len(batch)), columns
 
+    declared = {j for j, kind in enumerate(schema.types) if types.is_dictionary(kind)}
     header = ["" if name.startswith("__index_level_") else name for name in as_text(schema.names)]
-    return Grid(header, chunks, categorical={j for j, t in enumerate(schema.types) if types.is_dictionary(t)})
+    notes = dict.fromkeys(["the index that pandas saved is left out."] * ("" in header))
+    return Grid(header, chunks, categorical=declared, notes=notes)
 
 
 def frame_grid(frame: Any, size: int) -> Grid:

@@ -109,7 +109,7 @@ class _Places:
             self.used = dict(sorted(used.items()))
         else:
             self.used = {self.find(self.header[j]): self.header[j] for j in offered if self.header[j]}
-        self.spare = [j for j in offered if j not in self.used]
+        self.spare = [self.header[j] for j in offered if j not in self.used and self.header[j]]
 
     def missing(self, what: str, advice: str = "") -> None:
         raise ValueError(f"there is no {what}: {self.where} has {some_of(self.header)}.{advice}{self.hint}")
@@ -124,7 +124,7 @@ class _Places:
             self.missing(f"column {name!r}")
         return found[0]
 
-# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #f45a40ea
+# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #b5226bfa
 _IN_A_FRAME = {"text": "astype('category')", "ignore": "drop", "decimal": "to_numeric", "sentences": "a list"}
 
 
@@ -198,8 +198,8 @@ class _Reader:
 
     def _survey(self) -> tuple[dict[int, Survey], Counter[str]]:
         places, learning, surveys = self.places, self.model.learning, {}
-        for j in [*places.used, *(j for j in places.spare if not places.header[j])]:
-            role = self.known.roles.get(places.used.get(j, ""), "empty") if self.known else "empty"
+        for j, name in places.used.items():
+            role = self.known.roles[name] if self.known else "empty"
             if role != "unused" and (role != "empty" or learning):
                 told = "codes" if j in self.written else "text" if j in self.grid.categorical else None
                 surveys[j] = Survey(places.header[j], not self.grid.separator, self._say, role, told)
@@ -234,7 +234,7 @@ class _Reader:
         roles = self.roles = {j: known.roles[name] if known else "empty" for j, name in used.items()}
         proven = {mark for s in surveys.values() for mark in ".," if s.counts[mark] > s.counts["word"]}
         self.marks, notes = dict[int, str](), list[str]()
-        for j, survey in ((j, surveys[j]) for j in used if j in surveys):
+        for j, survey in surveys.items():
             try:
                 roles[j] = survey.holds()
                 if self.sentences:
@@ -244,6 +244,12 @@ class _Reader:
                 elif cause := survey.unfit(roles[j], model.keep is None or j in self.kept):
                     roles[j] = "empty" if known else "unused"
                     notes.append(cause)
+                elif roles[j] == "text" != survey.role and {*survey.counts, *survey.units} <= {
+                    "whole",
+                    "gap",
+                    "",
+                }:
+                    notes.append(f"the digits in {quoted(used[j])} are text, so each value is a category.")
                 if roles[j] == "numbers":
                     self.marks[j] = survey.mark(self.file.decimal, proven, self.grid.separator)
             except ValueError as error:
@@ -258,11 +264,8 @@ class _Reader:
             raise ValueError(
                 " ".join(["there is no column to learn from.", *notes]).replace(". the", ". The")
             )
-        for j in () if self.sentences else self.places.spare:
-            if name := self.places.header[j]:
-                notes.append(f"the model has no column {quoted(name)}, so it is left out.")
-            elif j in surveys and surveys[j].counts.total() > surveys[j].counts["gap"]:
-                notes.append(f"column {j + 1} has no name, and is left out.")
+        if self.places.spare and not self.sentences:
+            notes.append(f"the model has no column {some_of(self.places.spare)}, so it is left out.")
         self.notes += notes
         kept = frozenset(used[j] for j in used if j in self.kept).union(known.kept if known else ())
         self.schema = Schema(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ContinualClassifier']
 
-# %% ../../nbs/6_data/45_estimator.ipynb #853ea199
+# %% ../../nbs/6_data/45_estimator.ipynb #f85a361e
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from sklearn.exceptions import NotFittedError
 
 from ._abstention import Calibration
 from ._backbones import Backbone, canonical, is_module
-from ._columns import as_labels
+from ._columns import as_labels, check_spellings
 from ._export import check_exportable, write_onnx
 from ._lessons import UNNAMED, Lesson, check_count, joined, sharing, tally_of, union
 from clair_nb.classifier._model import (
@@ -29,7 +29,6 @@ from clair_nb.classifier._model import (
     check_compatible,
     joint_setting,
     scan,
-    warn_of_respellings,
 )
 from ._model_file import read_model, write_model
 from ._study import NothingNew, study
@@ -55,7 +54,7 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #acd0e966
+# %% ../../nbs/6_data/45_estimator.ipynb #303df289
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
@@ -219,7 +218,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         ours, theirs = self._current(), other._current()
         if ours.lessons and theirs.lessons:
             check_compatible(ours, theirs)
-            warn_of_respellings(ours.labels, theirs.labels)
+            check_spellings(ours.labels, theirs.labels, self.keep or ())
         lacks_module = is_module(other.backbone) and not is_module(self.backbone)
         donor = other if theirs.lessons and (lacks_module or not ours.lessons) else self
         merged = type(self)(**self.get_params(deep=False))

@@ -65,14 +65,14 @@ def _calibrate(args: argparse.Namespace) -> None:
         load(args.model, args.device).calibrate(data).save(args.model)
     print(f"Calibrated {args.model}. predict can now --abstain, until the lessons change.")
 
-# %% ../../nbs/9_internals/7_cli/20_learning.ipynb #90b38d3d
+# %% ../../nbs/9_internals/7_cli/20_learning.ipynb #c3ae7e2a
 def _merge(args: argparse.Namespace) -> None:
     if len(args.models) < 2:
         raise ValueError("merge needs the file to write, and then at least two models.")
     for path in args.models:
         check_model(path)
     with lock(args.out, must_exist=False):
-        merged = load(args.models[0])
+        merged = load(args.models[0]).set_params(keep=args.keep)
         for path in args.models[1:]:
             other = load(path)
             try:
@@ -148,7 +148,7 @@ def _info(args: argparse.Namespace) -> None:
             f"lesson    {printable(name)}: {size_of(lesson)}"
         )  # on one line, so that the name can be copied
 
-# %% ../../nbs/9_internals/7_cli/20_learning.ipynb #460e5226
+# %% ../../nbs/9_internals/7_cli/20_learning.ipynb #b09597b8
 def _add_commands(commands: Any) -> None:
     learn = add_command(commands, "learn", _learn, "add a lesson to a model, creating the model if need be")
     add_data(learn)
@@ -192,6 +192,13 @@ def _add_commands(commands: Any) -> None:
     )
     merge.add_argument("models", type=Path, metavar="MODEL", nargs="+", help="two or more model files")
     merge.add_argument("--force", action="store_true", help="overwrite OUT even if that loses lessons")
+    merge.add_argument(
+        "--keep",
+        choices=["label"],
+        action="append",
+        default=[],
+        help="keep labels that differ only in spelling",
+    )
     for parser in (learn, merge):
         parser.add_argument(
             "--repeats", action="store_true", help="go on though many rows seem to be learnt already"

@@ -263,10 +263,11 @@ def test_merge_keeps_different_lessons_of_one_name():
     assert a.fit(x[::2], y[::2]).merge(b.fit(x[1::2], y[1::2])).class_count_.sum() == 150
 
 
-def test_a_respelt_label_is_pointed_out():
+def test_a_respelt_label_is_refused():
     cats = ContinualClassifier().learn([[0.0]], ["Cat"])
-    with pytest.warns(UserWarning, match="'Cat' and 'cat ' differ only in spelling"):
-        cats.merge(ContinualClassifier().learn([[1.0]], ["cat "]))
+    with pytest.raises(ValueError, match=r"'cat ' looks like another spelling of 'Cat'.*keep=\['label'\]"):
+        cats.merge(other := ContinualClassifier().learn([[1.0]], ["cat "]))
+    assert len(other.set_params(keep=["label"]).merge(cats).classes_) == 2
     with pytest.raises(ValueError, match="'cat' looks like another spelling of 'Cat'"):
         cats.learn([[1.0]], ["cat"])
 

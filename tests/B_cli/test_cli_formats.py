@@ -106,3 +106,16 @@ def test_merged_cells_errors_and_formulas(run):
         book.active["A3"] = cell
         book.save("book.xlsx")
         run("predict m.clair book.xlsx", error=message)
+
+
+def test_a_sheet_costs_only_its_cells(run):
+    book = openpyxl.Workbook()
+    for row in [("x", "label"), *((i % 7, "ab"[i % 2]) for i in range(80))]:
+        book.active.append(row)
+    book.active["XFD75"] = "see above"
+    book.active["XFD90"].number_format = "0.00"
+    book.save("book.xlsx")
+    assert "80 examples" in run("learn m.clair book.xlsx") and "to the right of the header" in run.notes
+    book.active["A20000"] = 1
+    book.save("book.xlsx")
+    run("predict m.clair book.xlsx", error="row 20000 lies far below")

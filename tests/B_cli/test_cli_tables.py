@@ -163,3 +163,32 @@ def test_top_and_id(run, expected):
         assert plain.items() <= row.items() and p == sorted(p)[::-1] and sum(p) == pytest.approx(1, abs=1e-5)
         assert {row["label"], row["label_2"], row["label_3"]} == set(IRIS.target_names)
     assert run("predict m.clair clean.csv --id label --json")[0]["id_label"] == "setosa"
+
+
+def test_numbered_answers_are_categories_and_a_second_label_is_refused(run, capsys):
+    save(FLOWERS.assign(ok=["1. Yes", "2. No"] * 75, stay=["1 yr", "2 yrs", "6 mo"] * 50, date=[1, 2] * 75))
+    run("learn m.clair data.csv")
+    roles = ContinualClassifier.load("m.clair")._model.schema.roles
+    assert [roles[name] for name in ("ok", "stay", "date")] == ["text", "text", "numbers"] and not run.notes
+    with pytest.raises(SystemExit):
+        run("learn two.clair data.csv --label ok --label stay")
+    assert "A model has one label" in capsys.readouterr().err
+
+
+def test_a_refusal_comes_alone_and_notes_name_flags(run):
+    save(FLOWERS.assign(id=range(150)))
+    run("learn m.clair data.csv --new-only")
+    assert "pass --keep 'id'" in run.notes
+    run("learn m.clair data.csv", error="already learnt")
+    assert len(run.notes.splitlines()) == 1
+    run("learn m.clair data.csv --keep id", error="has left the column 'id' out")
+    run("learn kept.clair data.csv --keep id")
+    assert "id" in run("info kept.clair --json")["columns"]
+
+
+def test_merging_two_spellings_of_a_label_is_refused(run):
+    for name, rows in ("a", FLOWERS[::2]), ("b", FLOWERS[1::2].replace("setosa", "Setosa")):
+        save(rows)
+        run(f"learn {name}.clair data.csv")
+    run("merge m.clair a.clair b.clair", error="'setosa'. Make them the same, or insist with --keep 'label'")
+    assert "4 classes" in run("merge m.clair a.clair b.clair --keep label")

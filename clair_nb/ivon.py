@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .core._checks import NOT_NEGATIVE, POSITIVE, Limit, number, require
-from .sites import Site
+from .sites import Blocks, Diagonal, Site
 
 # %% ../nbs/5_poster/40_ivon.ipynb #bf0e3d5e
 def _next_hess(h: Tensor, h_hat: Tensor, delta: Tensor | float, beta2: float) -> Tensor:
@@ -261,17 +261,16 @@ class _DiagonalGaussian(Optimizer):
         self._require_mean("set the prior")
         pairs = self._trainable()
         sizes = [p.numel() for p, _ in pairs]
-        if prior.precision.shape != (sum(sizes),):
+        blocks = prior.matrix.values() if isinstance(prior.matrix, Blocks) else [prior.matrix]
+        if prior.shift.shape != (sum(sizes),) or not all(isinstance(block, Diagonal) for block in blocks):
             raise ValueError(
-                f"The prior must be diagonal over {sum(sizes)} weights, but its precision has shape "
-                f"{tuple(prior.precision.shape)}."
+                f"The prior must be diagonal over {sum(sizes)} weights, but it is "
+                f"{type(prior.matrix).__name__} over {tuple(prior.shift.shape)}."
             )
-        if not (prior.precision.isfinite() & (prior.precision >= 0) & prior.shift.isfinite()).all():
+        shifts, precisions = prior.shift.detach(), prior.matrix.diagonal().detach()
+        if not (precisions.isfinite() & (precisions >= 0) & shifts.isfinite()).all():
             raise ValueError("The prior must be finite, with no negative precision.")
-        pieces = zip(
-            pairs, prior.shift.detach().split(sizes), prior.precision.detach().split(sizes), strict=True
-        )
-        self._draw = None
+        self._draw, pieces = None, zip(pairs, shifts.split(sizes), precisions.split(sizes), strict=True)
         for (p, _), shift, precision in pieces:
             self.state[p] = {
                 "prior_shift": shift.reshape(p.shape).to(p, copy=True),

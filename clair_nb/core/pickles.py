@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-# %% ../../nbs/9_internals/1_core/90_pickles.ipynb #77c64692
+# %% ../../nbs/9_internals/1_core/90_pickles.ipynb #0f24203f
 _HOMES = {
     "_tracing": ["propagation._conversion"],
     "backbones": ["classifier._backbones", "classifier._networks"],
@@ -38,8 +38,8 @@ _HOMES = {
         "federated.client",
         "federated.server",
         "federated.rounds",
-        "federated._messages",
     ],
+    "federated._messages": ["federated.methods"],
     "federated_admm": ["federated.admm"],
     "federated_bayes": ["federated.bayes"],
     "fused": ["propagation._fused"],

@@ -9,7 +9,7 @@ __all__ = ['Memory', 'k_prior', 'match_hessian', 'CompactMemory']
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from ..continual.learners import Learner
 from ..continual.scenarios import Problem, Task
-from ..core._checks import COUNT, NOT_NEGATIVE, POSITIVE, Limits
+from ..core._checks import NOT_NEGATIVE, Count, Positive
 from ..core.devices import seeded
-from .exact import _check_state, _checked_inputs, _rivals
+from ._features import checked_inputs
+from .exact import _check_state, _rivals
 from ..propagation.prediction import Prediction
 
 # %% ../../nbs/5_poster/20_compact_memory.ipynb #1ce048ac
@@ -82,18 +83,12 @@ def match_hessian(
 class CompactMemory(Learner):
     "A linear head under a K-prior, whose memory is learnt by Hessian matching."
 
-    size: int = 20  # vectors added to the memory by each task
-    delta: float = 0.1  # the prior's precision
-    em_steps: int = 10  # with 0, the memory is real examples
-    iterations: int = 60  # of L-BFGS, per task
+    size: Count = 20  # vectors added to the memory by each task
+    delta: Positive = 0.1  # the prior's precision
+    em_steps: Annotated[int, NOT_NEGATIVE] = 10  # with 0, the memory is real examples
+    iterations: Count = 60  # of L-BFGS, per task
 
     keeps_old_classes: ClassVar[bool] = True
-    _limits: ClassVar[Limits] = {
-        "size": COUNT,
-        "delta": POSITIVE,
-        "em_steps": NOT_NEGATIVE,
-        "iterations": COUNT,
-    }
 
     def start(
         self, problem: Problem, seed: int = 0, device: str | torch.device = "cpu", progress: bool = False
@@ -156,7 +151,7 @@ class CompactMemory(Learner):
         return theta.detach()
 
     def _features(self, x: Tensor) -> Tensor:
-        return F.pad(_checked_inputs(x.cpu(), self.problem).double().flatten(1), (0, 1), value=1)
+        return F.pad(checked_inputs(x.cpu(), self.problem).double().flatten(1), (0, 1), value=1)
 
     def _keep(self, **tensors: Tensor) -> None:
         if not all(tensor.float().isfinite().all() for tensor in tensors.values()):

@@ -9,8 +9,8 @@ __all__ = ['Exact']
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,23 +18,13 @@ from scipy.linalg import blas, lapack
 from torch import Tensor
 
 from ..continual.learners import Learner
-from ..continual.scenarios import Problem, Task, as_float
-from ..core._checks import COUNT, POSITIVE, Limit, Limits, number
+from ..continual.scenarios import Problem, Task
+from ..core._checks import COUNT, Count, Limit, Positive, number, one_of
 from ..core._triangle import pack_triangle, unpack_triangle
 from ..core.devices import seeded
+from ._features import checked_inputs, convolve, convolved_size, random_kernels
 from ..propagation.prediction import Prediction
-
-# %% ../../nbs/5_poster/12_exact.ipynb #d1ba8e33
-def _random_kernels(count: int, channels: int, blur: float) -> Tensor:
-    offsets = torch.arange(5.0)[:, None] - torch.arange(5.0)
-    smooth = F.normalize((-((offsets / max(blur, 1e-3)) ** 2) / 2).exp(), dim=1)
-    kernels = smooth @ torch.randn(count, channels, 5, 5) @ smooth.T
-    return F.normalize(kernels - kernels.mean((1, 2, 3), keepdim=True), dim=(1, 2, 3))  # type: ignore[arg-type]
-
-
-def _convolve(images: Tensor, kernels: Tensor, power: float) -> Tensor:
-    maps = F.conv2d(images, kernels.to(memory_format=torch.channels_last))
-    return F.max_pool2d(maps, 2).relu_().pow_(power).permute(0, 2, 3, 1).flatten(1)
+from ..sites import Full, LowRank, Precision
 
 # %% ../../nbs/5_poster/12_exact.ipynb #3b1ff7e8
 def _add_gram(gram: Tensor, z: Tensor) -> None:
@@ -48,10 +38,10 @@ def _add_gram(gram: Tensor, z: Tensor) -> None:
 class _Posterior(NamedTuple):
     mean: Tensor  # M, (features, outputs)
     residual: Tensor  # R, (outputs, outputs)
-    root: Tensor  # L11, (features, features)
+    precision: Precision  # Λ
 
 
-def _solve(gram: Tensor, d: int, ridge: float) -> _Posterior:
+def _solve(gram: Tensor, d: int, ridge: float, device: str | torch.device = "cpu") -> _Posterior:
     "The posterior from a Gram matrix whose first `d` rows are features. Overwrites it."
     gram.diagonal()[:d] += ridge
     gram.diagonal()[d:] += 1
@@ -60,58 +50,55 @@ def _solve(gram: Tensor, d: int, ridge: float) -> _Posterior:
     if failed:
         raise FloatingPointError("Rounding errors outweigh the prior. Standardise the inputs or raise ridge.")
     mean = torch.linalg.solve_triangular(L[:d, :d].T, L[d:, :d].T, upper=True)
-    return _Posterior(mean, L[d:, d:] @ L[d:, d:].T, L[:d, :d].float())
+    return _Posterior(mean, L[d:, d:] @ L[d:, d:].T, Full.from_root(L[:d, :d].float().to(device)))
 
 # %% ../../nbs/5_poster/12_exact.ipynb #fcf10b59
-def _log_density(f: Tensor, leverage: Tensor, noise: Tensor, classes: int, tails: float) -> Tensor:
-    "The log density of each one-hot label, up to a constant per row."
+def _distances(f: Tensor, leverage: Tensor, noise: Tensor) -> Tensor:
+    "δ² from each row of `f` to each one-hot label."
     P = torch.linalg.inv(noise)
-    distance = (P.diag() - 2 * f @ P + (f @ P * f).sum(1, keepdim=True)) / (1 + leverage[:, None])
-    return -(tails + classes) / 2 * (distance / tails).log1p()
+    return (P.diag() - 2 * f @ P + (f @ P * f).sum(1, keepdim=True)) / (1 + leverage[:, None])
+
+
+def _student(distances: Tensor, classes: int, tails: float) -> Tensor:
+    "The log density of each label, up to a constant per row."
+    return -(tails + classes) / 2 * (distances / tails).log1p()
+
+# %% ../../nbs/5_poster/12_exact.ipynb #0b008e32
+def _calibrated(distances: Tensor, f: Tensor, variance: Tensor, classes: int, tails: float) -> Tensor:
+    "The same order of labels, with a confidence that suits any number of them. `variance` is s², by row."
+    nearest = distances.amin(1, keepdim=True)
+    gap = variance[:, None] * (distances - nearest) / 2
+    rho = (variance[:, None] * (nearest + tails) / classes).sqrt()
+    return -4 * (gap / (1.8 * f.norm(dim=1, keepdim=True) * rho)).log1p()
 
 # %% ../../nbs/5_poster/12_exact.ipynb #421b7be9
 def _compress(gram: Tensor, d: int, ridge: float, rank: int) -> dict[str, Tensor]:
-    G = gram[:d, :d].tril() + gram[:d, :d].tril(-1).T
+    G = LowRank.of(gram[:d, :d].tril() + gram[:d, :d].tril(-1).T, rank)
     mean, residual, _ = _solve(gram, d, ridge)
-    vectors, values, _ = torch.svd_lowrank(G, q=min(d, rank + 32))
-    U = vectors[:, :rank] * values[:rank].sqrt()
-    s = (G.diag() - U.square().sum(1)).clamp_min(0)
-    return {"mean": mean, "residual": residual, "factor": U, "diagonal": s}
+    return {"mean": mean, "residual": residual, "factor": G.vectors * G.values.sqrt(), "diagonal": G.rest}
+
+
+def _compressed(site: Mapping[str, Tensor], ridge: float) -> _Posterior:
+    "The posterior of a compressed site."
+    M, R, U, s = (site[name].cpu().double() for name in ("mean", "residual", "factor", "diagonal"))
+    return _Posterior(M, R, LowRank(U, torch.ones_like(U[0]), s + ridge))
 
 
 def _expand(site: Mapping[str, Tensor], ridge: float) -> Tensor:
-    "The Gram matrix that a compressed site stands for."
-    M, R, U, s = (site[name].cpu().double() for name in ("mean", "residual", "factor", "diagonal"))
-    G = U @ U.T
-    G.diagonal().add_(s)
-    B = G @ M + ridge * M
-    return torch.cat([torch.cat([G, B], 1), torch.cat([B.T, R + M.T @ B - torch.eye(len(R))], 1)])
-
-# %% ../../nbs/5_poster/12_exact.ipynb #8bb84bd7
-def _leverage(phi: Tensor, root: Tensor) -> Tensor:
-    "`φ' inv(root root') φ` for each row."
-    if phi.is_cpu:
-        whitened = torch.from_numpy(blas.strsm(1.0, root.numpy().T, phi.numpy().T, trans_a=True))
-    else:
-        whitened = torch.linalg.solve_triangular(root, phi.T, upper=False)
-    return whitened.T.norm(dim=1).square()
-
-
-def _low_rank_leverage(phi: Tensor, factor: Tensor, diagonal: Tensor) -> Tensor:
-    "`φ' inv(U U' + diag) φ` for each row, by the Woodbury identity."
-    scale = diagonal.cpu().double().rsqrt()
-    phi, U = phi.cpu().double() * scale, factor.cpu().double() * scale[:, None]
-    root = torch.linalg.cholesky(U.T @ U + torch.eye(U.shape[1]))
-    explained = torch.linalg.solve_triangular(root, (phi @ U).T, upper=False)
-    return phi.square().sum(1) - explained.square().sum(0)
+    "The Gram matrix that it stands for."
+    M, R, precision = _compressed(site, ridge)
+    B = precision @ M
+    gram = torch.cat([torch.cat([precision.dense(), B], 1), torch.cat([B.T, R + M.T @ B], 1)])
+    gram.diagonal()[: len(M)] -= ridge
+    gram.diagonal()[len(M) :] -= 1
+    return gram
 
 # %% ../../nbs/5_poster/12_exact.ipynb #e7d59442
-def _checked_inputs(x: Tensor, problem: Problem) -> Tensor:
-    if x.shape[1:] != problem.shape:
-        raise ValueError(f"Each input must have the shape {problem.shape}, not {tuple(x.shape[1:])}.")
-    if not x.isfinite().all():
-        raise ValueError("An input is NaN or infinite.")
-    return as_float(x.detach())
+_MOST_FEATURES = 20_000
+_Rank = Annotated[
+    int | None, Limit(f"None or {COUNT.wanted}", lambda rank: rank is None or COUNT.accepts(rank))
+]
+_ReadOut = Annotated[str, one_of("student", "calibrated")]
 
 
 def _rivals(learner: Learner, outputs: Tensor | None) -> Tensor:
@@ -133,35 +120,16 @@ def _check_state(learner: Learner, state: Mapping[str, Tensor], **shapes: tuple[
                 f"which needs '{name}' of shape {shape}. It has {found}."
             )
 
-
-def _width(shape: tuple[int, ...], kernels: int) -> int:
-    "The number of features, with the constant."
-    return 1 + (shape[0] if len(shape) == 1 else kernels * ((shape[1] - 4) // 2) * ((shape[2] - 4) // 2))
-
-
-_MOST_FEATURES = 20_000
-_RANK = Limit(f"None or {COUNT.wanted}", lambda value: value is None or COUNT.accepts(value))
-
-
-def _check_shape(shape: tuple[int, ...], kernels: int) -> None:
-    if len(shape) != 1 and (len(shape) != 3 or min(shape[1:]) < 6):
-        raise ValueError(f"Exact needs rows of numbers or images of at least 6 x 6, not the shape {shape}.")
-    if (width := _width(shape, kernels)) > _MOST_FEATURES:
-        raise ValueError(
-            f"{width:,} features are over Exact's limit of {_MOST_FEATURES:,}, as its memory grows with "
-            "their square. Use fewer kernels or smaller inputs."
-        )
-
 # %% ../../nbs/5_poster/12_exact.ipynb #01d0f5fd
 class _LastLayer(Learner):
     "An exact Gaussian posterior on a linear layer over fixed features."
 
-    rank: int | None
-    ridge: float
-    tails: float
+    rank: _Rank
+    ridge: Positive
+    tails: Positive
+    read_out: _ReadOut
 
     keeps_old_classes: ClassVar[bool] = True
-    _limits: ClassVar[Limits] = {"rank": _RANK, "ridge": POSITIVE, "tails": POSITIVE}
 
     @abstractmethod
     def _phi(self, x: Tensor) -> Tensor:
@@ -201,12 +169,14 @@ class _LastLayer(Learner):
         rivals, counts = _rivals(self, outputs), self.kept["counts"].cpu()
         batches = [self._regress(self._phi(batch)) for batch in x.split(2048)]
         f, leverage = map(torch.cat, zip(*batches, strict=True))
-        residual = self._solved().residual if self.rank is None else self.kept["residual"].cpu().double()
-        noise = residual / counts.sum()
-        scores = _log_density(f, leverage, noise, int(counts.count_nonzero()), self.tails)
+        noise, k = self._solved().residual / counts.sum(), int(counts.count_nonzero())
+        distances, sigma2 = _distances(f, leverage, noise), noise.diag()[counts > 0].mean()
+        if self.read_out == "student":
+            scores = _student(distances, k, self.tails)
+        else:
+            scores = _calibrated(distances, f, (1 + leverage) * sigma2, k, self.tails)
         p = scores.masked_fill(~rivals, -math.inf).softmax(1)
-        variance = leverage * noise.diag()[counts > 0].mean()
-        return Prediction(p.float().to(self.device), variance.float().to(self.device))
+        return Prediction(p.float().to(self.device), (leverage * sigma2).float().to(self.device))
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         d, k = self._size(), self.problem.outputs
@@ -217,52 +187,58 @@ class _LastLayer(Learner):
 
     def _regress(self, phi: Tensor) -> tuple[Tensor, Tensor]:
         "The outputs `f` and the leverage `h`, in double precision on the CPU."
-        if self.rank is None:
-            mean, _, root = self._solved()
-            leverage = _leverage(phi, root)
-        else:
-            mean = self.kept["mean"]
-            leverage = _low_rank_leverage(phi, self.kept["factor"], self.kept["diagonal"] + self.ridge)
+        mean, _, precision = self._solved()
+        leverage = precision.quadratic(phi.T if self.rank is None else phi.T.cpu().double())
         return (phi @ mean.float().to(phi.device)).cpu().double(), leverage.cpu().double()
 
     def _solved(self) -> _Posterior:
-        if self._posterior is None:
-            d = self._size()
+        if self._posterior is None and self.rank is None:
             gram = torch.from_numpy(unpack_triangle(self.kept["gram"].cpu().double().numpy()))
-            mean, residual, root = _solve(gram, d, self.ridge)
-            self._posterior = _Posterior(mean, residual, root.to(self.device))
+            self._posterior = _solve(gram, self._size(), self.ridge, self.device)
+        elif self._posterior is None:
+            self._posterior = _compressed(self.kept, self.ridge)
         return self._posterior
 
-# %% ../../nbs/5_poster/12_exact.ipynb #9fa455fd
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _posterior=None)  # a pickle's may be of another release
+
+# %% ../../nbs/5_poster/12_exact.ipynb #8615a22c
 @dataclass(kw_only=True)
 class Exact(_LastLayer):
     "Fixed random kernels, and an exact Gaussian posterior on the last layer."
 
-    kernels: int = 32  # random 5 x 5 kernels, for images
-    rank: int | None = None  # compress the site to this many directions after each task
-    ridge: float = 3.0  # λ, the prior's precision
-    tails: float = 1.0  # ν, the degrees of freedom of the read-out
-    blur: float = 0.5  # of the kernels, in pixels
-    power: float = 1.0  # of the activations
-
-    _limits: ClassVar[Limits] = {"kernels": COUNT, "blur": number(zero=True, most=5), "power": POSITIVE}
+    kernels: Count = 32  # random 5 x 5 kernels, for images
+    rank: _Rank = None  # compress the site to this many directions after each task
+    ridge: Positive = 3.0  # λ, the prior's precision
+    tails: Positive = 1.0  # ν, the degrees of freedom of the read-out
+    blur: Annotated[float, number(zero=True, most=5)] = 0.5  # of the kernels, in pixels
+    power: Positive = 1.0  # of the activations
+    read_out: _ReadOut = field(default="student", metadata={"optional": True})  # or "calibrated"
 
     def start(
         self, problem: Problem, seed: int = 0, device: str | torch.device = "cpu", progress: bool = False
     ) -> Self:
         super().start(problem, seed, device, progress)
-        _check_shape(problem.shape, self.kernels)
-        if len(problem.shape) == 3:
+        if len(shape := problem.shape) != 1 and (len(shape) != 3 or min(shape[1:]) < 6):
+            raise ValueError(
+                f"Exact needs rows of numbers or images of at least 6 x 6, not the shape {shape}."
+            )
+        if self._size() > _MOST_FEATURES:
+            raise ValueError(
+                f"{self._size():,} features are over Exact's limit of {_MOST_FEATURES:,}, as its memory "
+                "grows with their square. Use fewer kernels or smaller inputs."
+            )
+        if len(shape) == 3:
             with seeded(seed, "kernels"):
-                kernels = _random_kernels(self.kernels, problem.shape[0], self.blur)
+                kernels = random_kernels(self.kernels, shape[0], self.blur)
             self.kept["kernels"] = kernels.float().to(device)
         return self
 
     def features(self, x: Tensor) -> Tensor:
         "`φ(x)`, one row per input, ending in the constant 1."
-        x = _checked_inputs(x.to(self.device), self.problem).float()
+        x = checked_inputs(x.to(self.device), self.problem).float()
         if "kernels" in self.kept:
-            x = torch.cat([_convolve(batch, self.kept["kernels"], self.power) for batch in x.split(64)])
+            x = torch.cat([convolve(batch, self.kept["kernels"], self.power) for batch in x.split(64)])
         return F.pad(x, (0, 1), value=1)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -274,4 +250,5 @@ class Exact(_LastLayer):
         return self.features(x)
 
     def _size(self) -> int:
-        return _width(self.problem.shape, self.kernels)
+        shape = self.problem.shape
+        return 1 + (shape[0] if len(shape) == 1 else convolved_size(shape, self.kernels))

@@ -9,20 +9,32 @@ __all__ = ['ExactWide']
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Annotated, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..continual.scenarios import Problem, Task
-from ..core._checks import POSITIVE, Limits, number, one_of
+from ..core._checks import Positive, number, one_of
 from ..core._modes import repeatable
 from ..core.devices import seeded
-from ._features import dictionary, fourier, frequencies, oriented, patch_features, patches
-from .exact import _MOST_FEATURES, _check_state, _checked_inputs, _LastLayer
+from clair_nb.duality._features import (
+    checked_inputs,
+    dictionary,
+    fourier,
+    frequencies,
+    oriented,
+    patch_features,
+    patches,
+)
+from .exact import _MOST_FEATURES, _check_state, _LastLayer, _Rank, _ReadOut
 
 # %% ../../nbs/5_poster/32_exact_wide.ipynb #b4b80b5a
+_Features = Annotated[str, one_of("auto", "oriented", "patches", "raw")]
+_Width = Annotated[int, number(whole=True, most=_MOST_FEATURES)]
+
+
 def _chosen_features(name: str, shape: tuple[int, ...]) -> str:
     if name == "auto":
         name = "raw" if len(shape) != 3 else "oriented" if shape[0] == 1 else "patches"
@@ -44,7 +56,7 @@ def _resized(images: Tensor, side: int) -> Tensor:
 def _some_patches(images: Tensor, problem: Problem) -> Tensor:
     "Patches of up to 1,000 random images, on the CPU."
     batches = (images[rows].cpu() for rows in torch.randperm(len(images))[:1000].split(50))
-    p = torch.cat([patches(_resized(_checked_inputs(x, problem).float(), 32), stride=5) for x in batches])
+    p = torch.cat([patches(_resized(checked_inputs(x, problem).float(), 32), stride=5) for x in batches])
     if not p.isfinite().all():
         raise FloatingPointError("The inputs' squares overflow. Scale the images to run from 0 to 1.")
     if p.abs().max() < 1e-3:
@@ -56,18 +68,13 @@ def _some_patches(images: Tensor, problem: Problem) -> Tensor:
 class ExactWide(_LastLayer):
     "Wide fixed features, and an exact Gaussian posterior on the last layer."
 
-    features: str = "auto"  # "oriented", "patches" or "raw"; "auto" goes by the inputs' shape
-    width: int = 4608  # how many features; the state takes about 2 width² bytes
-    lengthscale: float = 0.5  # ℓ, of the Gaussian kernel; "patches" has none
-    ridge: float = 0.003  # λ, the prior's precision
-    tails: float = 1.0  # ν, the degrees of freedom of the read-out
-    rank: int | None = None  # compress the site to this many directions after each task
-
-    _limits: ClassVar[Limits] = {
-        "features": one_of("auto", "oriented", "patches", "raw"),
-        "width": number(whole=True, most=_MOST_FEATURES),
-        "lengthscale": POSITIVE,
-    }
+    features: _Features = "auto"  # "oriented", "patches" or "raw"; "auto" goes by the inputs' shape
+    width: _Width = 4608  # how many features; the state takes about 2 width² bytes
+    lengthscale: Positive = 0.5  # ℓ, of the Gaussian kernel; "patches" has none
+    ridge: Positive = 0.003  # λ, the prior's precision
+    tails: Positive = 1.0  # ν, the degrees of freedom of the read-out
+    rank: _Rank = None  # compress the site to this many directions after each task
+    read_out: _ReadOut = "calibrated"  # or "student"; it changes the confidence, and never the answer
 
     def start(
         self, problem: Problem, seed: int = 0, device: str | torch.device = "cpu", progress: bool = False
@@ -116,7 +123,7 @@ class ExactWide(_LastLayer):
         phi = torch.ones(len(x), self.width + 1, dtype=torch.float32, device=self.device)
         with repeatable(self.device):
             for out, batch in zip(phi.split(128), x.split(128), strict=True):
-                inputs = _checked_inputs(batch.to(self.device), self.problem).float()
+                inputs = checked_inputs(batch.to(self.device), self.problem).float()
                 out[:, :-1] = self._map(inputs)[:, : self.width]
         return phi
 

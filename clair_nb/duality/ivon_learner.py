@@ -9,16 +9,18 @@ __all__ = ['IVONLearner']
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..continual.learners import GradientLearner
 from ..continual.scenarios import Task
-from ..core._checks import Limit, Limits
+from ..core._checks import Limit
 from ..ivon import IVON
 from ..sites import Site
+
+_FromZero = Annotated[float, Limit("at least 0", lambda value: value >= 0)]
 
 # %% ../../nbs/5_poster/48_ivon_learner.ipynb #17871703
 @dataclass(kw_only=True)
@@ -33,10 +35,8 @@ class IVONLearner(GradientLearner):
     weight_decay: float = 1e-4  # sets the first task's prior
     clip: float = 0.3  # bounds each entry of the Newton step; clipping the gradient would bias the curvature
     hess_init: float = 0.01
-    renewals: float = 3.0  # r: how many times a task renews the curvature's average
+    renewals: _FromZero = 3.0  # r: how many times a task renews the curvature's average
     ess_per_example: float = 10.0  # 1 is Bayes' rule; more gives a colder posterior
-
-    _limits: ClassVar[Limits] = {"renewals": Limit("at least 0", lambda value: value >= 0)}
 
     def optimizer(self, examples: int) -> Optimizer:
         steps = self.epochs * math.ceil(examples / self.batch_size)

@@ -64,7 +64,7 @@ def _check_rows(x: Tensor, weights: Tensor, name: str) -> None:
 def _outputs(x: Tensor, q: Site) -> tuple[Tensor, Tensor]:
     "The mean and variance of `x @ θ` under `q`."
     _check_rows(x, q.shift, "q")
-    return x @ q.mean, (x.T * Site(x.T, q.precision).mean).sum(0)
+    return x @ q.mean, q.matrix.quadratic(x.T)
 
 # %% ../../nbs/5_poster/04_natural_gradient.ipynb #bab5d1a6
 def linear_site(x: Tensor, loss: _Loss, q: Site, nodes: int = 20) -> Site:

@@ -66,7 +66,7 @@ def sampled_target(log_density: Callable[[Tensor], Tensor], pairs: int = 128, se
 def linear_target(x: Tensor, loss: Callable[[Tensor], Tensor], prior: Site, nodes: int = 20) -> _Target:
     "The target of an elementwise `loss` of `x @ θ`, as in `linear_site`, under a Gaussian `prior`."
     _check_rows(x, prior.shift, "prior")
-    P = prior.precision.diag() if prior.is_diagonal else prior.precision
+    P = prior.matrix.dense()
 
     def target(m: Tensor, C: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _check_rows(x, m, "mean")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core._checks import number, one_of, require
+from ..core._checks import COUNT, number, one_of, require, require_same_run
 from ..core._modes import isolated
 from ..core.data import Images, load_images
 from ..core.devices import environment, pick_device
@@ -32,7 +32,7 @@ _SPLITS = ("homogeneous", "heterogeneous")
 def split_among_clients(labels: Tensor, split: str, *, clients: int = 10, seed: int = 0) -> list[Tensor]:
     "Each client's row numbers. Every row goes to one client, and every client gets at least one row."
     require(one_of(*_SPLITS), split=split)
-    require(number(whole=True, strict=True, most=len(labels)), clients=clients)
+    require(number(whole=True, most=len(labels)), clients=clients)
     rng, y = np.random.default_rng(seed), np.asarray(labels)
     by_class = [rng.permutation(np.flatnonzero(y == c)) for c in np.unique(y)]
     if split == "homogeneous":
@@ -92,8 +92,8 @@ def _configure(
     require(one_of(*_METHODS), method=(method := method.lower()))
     require(one_of(*_SPLITS), split=split)
     require(one_of("fashion-mnist", "mnist", "digits"), dataset=dataset)
-    require(number(whole=True, strict=True), rounds=rounds)
-    require(number(whole=True, strict=True, zero=True, most=2**32), seed=seed)
+    require(COUNT, rounds=rounds)
+    require(number(whole=True, zero=True, most=2**32), seed=seed)
     chosen = _LOCAL | _TUNED.get(method, {}) | dict(settings or {})
     for name in chosen:
         require(
@@ -168,11 +168,8 @@ def run_federated(
     kind = pick_device(device).type
     if path.exists():
         result = read_json(path, _FORMAT)
-        if (other := result.get("environment", {}).get("device", "cpu")) != kind:
-            raise ValueError(f"{out} holds a run on the device {other}, not {kind}. Use another folder.")
-        earlier = result.get("config", {})
-        if changed := [key for key in config if key != "rounds" and earlier.get(key) != config[key]]:
-            raise ValueError(f"{out} holds a run with another {', '.join(changed)}. Use another folder.")
+        earlier = result.get("config", {}) | {"device": result.get("environment", {}).get("device", "cpu")}
+        require_same_run(out, earlier | {"rounds": rounds}, config | {"device": kind}, dict.fromkeys(config))
         if earlier["rounds"] > rounds:
             raise ValueError(
                 f"{out} already holds {earlier['rounds']} rounds, more than the {rounds} asked for."

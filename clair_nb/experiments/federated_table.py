@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import Any
 
 from ..classifier.estimator import ContinualClassifier
-from ..core._checks import number, require
+from ..core._checks import COUNT, require
 from ..core.data import load_images
 from ..core.devices import pick_device
 from ..core.plots import markdown_table, spread
@@ -73,7 +73,7 @@ def _table_runs(
 ) -> list[dict[str, Any]]:
     if device == "auto" or not runner.get("ray_address"):  # a cluster may have what this machine lacks
         device = str(pick_device(device))
-    require(number(whole=True, strict=True), seeds=seeds)
+    require(COUNT, seeds=seeds)
     cases = [(split, seed) for seed in range(seeds) for split in _SPLITS]
     configs = [_configure(method, split, rounds, seed, dataset) for split, seed in cases for method in _NAMES]
     if (kind := device.partition(":")[0]) != "cpu":

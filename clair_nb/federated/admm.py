@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ._messages import Message, State, average, pack
-from .local_training import _NOT_NEGATIVE, _POSITIVE
-from .methods import FedAvg, Method, _ServerSide
+from ..core._checks import NotNegative, Positive
+from .methods import FedAvg, Message, Method, State, _ServerSide, average, pack
 from ..sites import Site
 
 # %% ../../nbs/5_poster/76_admm_and_pvi.ipynb #1c278656
@@ -25,9 +24,7 @@ def _spring(state: State, stiffness: float) -> Site:
 class FedProx(FedAvg):
     "FedAvg, with each client held near the shared weights."
 
-    alpha: float = 0.01  # the spring's stiffness, against the mean loss
-
-    _limits = {"alpha": _NOT_NEGATIVE}
+    alpha: NotNegative = 0.01  # the spring's stiffness, against the mean loss
 
     def _request(self, state: State, name: str) -> Message:
         return pack(_spring(state, self.alpha * state.sizes[name]))
@@ -49,10 +46,8 @@ def _consensus(
 class ADMM(Method):
     "Consensus ADMM on the clients' summed losses, plus ½ `prior_precision` ‖w‖²."
 
-    alpha: float = 1.0  # the spring's stiffness, against the summed loss
-    prior_precision: float = 0.0  # δ
-
-    _limits = {"alpha": _POSITIVE, "prior_precision": _NOT_NEGATIVE}
+    alpha: Positive = 1.0  # the spring's stiffness, against the summed loss
+    prior_precision: NotNegative = 0.0  # δ
 
     def _request(self, state: State, name: str) -> Message:
         return pack(_spring(state, self.alpha) - state.site(name))
@@ -66,10 +61,8 @@ class ADMM(Method):
 class FedDyn(Method):
     "ADMM on the clients' mean losses, with weight decay at each client."
 
-    alpha: float = 0.1  # shared among the clients in proportion to their rows
-    weight_decay: float = 1e-4  # against each client's mean loss
-
-    _limits = {"alpha": _POSITIVE, "weight_decay": _NOT_NEGATIVE}
+    alpha: Positive = 0.1  # shared among the clients in proportion to their rows
+    weight_decay: NotNegative = 1e-4  # against each client's mean loss
 
     def _alphas(self, state: State) -> dict[str, float]:
         return {name: self.alpha * size / sum(state.sizes.values()) for name, size in state.sizes.items()}

@@ -7,38 +7,40 @@ __all__ = ['FedLap', 'FedLapCov', 'PVI', 'FedLapFunc']
 
 # %% ../../nbs/5_poster/84_bayes.ipynb #a7478264
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from ..core._checks import Limit, number, one_of
-from ..core._modes import isolated, no_denormals
-from ._messages import Message, State, check_names, check_tensor, pack, penalty_in, seed_for
+from ..core._batches import classes_last, logits_of
+from ..core._checks import Count, Limit, NotNegative, Positive, number, one_of
+from ..core._modes import evaluating, isolated, no_denormals
 from .gauss_newton import _check_full, gauss_newton
-from clair_nb.federated.local_training import (
-    _COUNT,
-    _NOT_NEGATIVE,
-    _POSITIVE,
-    LocalTraining,
-    _FlatModel,
-    _minimise,
-    _SoftLoss,
+from .local_training import LocalTraining, _FlatModel, _minimise
+from clair_nb.federated.methods import (
+    Message,
+    Method,
+    State,
+    _ClientSide,
+    _ServerSide,
+    check_names,
+    check_tensor,
+    pack,
+    penalty_in,
+    seed_for,
 )
-from .methods import Method, _ClientSide, _ServerSide
-from ..sites import Site
+from ..sites import Precision, Site, as_precision
 
-_FRACTION = number(strict=True, most=1)
-_DAMPING = Limit(_FRACTION.wanted, lambda value: value is None or _FRACTION.accepts(value))
+_FRACTION = number(most=1)
+_Damping = Annotated[float | None, Limit(_FRACTION.wanted, lambda rho: rho is None or _FRACTION.accepts(rho))]
 
 # %% ../../nbs/5_poster/84_bayes.ipynb #2bef0b42
 @dataclass(frozen=True, kw_only=True)
 class _Partitioned(Method):
-    prior_precision: float = 1.0  # δ
-    damping: float | None = None  # ρ, up to 1
-
-    _limits = {"prior_precision": _POSITIVE, "damping": _DAMPING}
+    prior_precision: Positive = 1.0  # δ
+    damping: _Damping = None  # ρ, up to 1
 
     def _sum(self, state: State) -> Site:
         return state.flat_site(self.prior_precision) + state.all_sites
@@ -74,9 +76,7 @@ class FedLap(_Partitioned):
 class FedLapCov(_Partitioned):
     "Sites with a mean and the Gauss-Newton curvature. The default `damping` is 1 / (number of clients)."
 
-    covariance: str = "diagonal"  # or "full", for small models
-
-    _limits = {"covariance": one_of("diagonal", "full")}
+    covariance: Annotated[str, one_of("diagonal", "full")] = "diagonal"  # or "full", for small models
 
     def _check_model(self, flat: _FlatModel, local: LocalTraining) -> None:
         if self.covariance == "full":
@@ -99,21 +99,16 @@ class FedLapCov(_Partitioned):
     def _check_extras(self, server: _ServerSide, extras: Message) -> None:
         _check_curvature(extras, server.flat.weights, full=self.covariance == "full")
 
-# %% ../../nbs/5_poster/84_bayes.ipynb #ae8185db
-def _plus(cavity: Site, curvature: Tensor) -> Tensor:
+# %% ../../nbs/5_poster/84_bayes.ipynb #3b6e9842
+def _plus(cavity: Site, curvature: Tensor) -> Precision:
     "The precision of the cavity with `curvature` added. In float64, and so on the CPU: MPS has none."
-    zero = torch.zeros(len(curvature), dtype=torch.float64, device="cpu")
-    ours = Site(zero, _without_rounding(curvature.cpu()))
-    return (Site(zero, cavity.precision.cpu().double()) + ours).precision
-
-
-def _without_rounding(curvature: Tensor) -> Tensor:
-    "Clip the negative eigenvalues that float32 can give a singular matrix: they may outweigh the prior."
-    if curvature.ndim == 1 or curvature.dtype == torch.float64:
-        return curvature.double()
-    values, vectors = torch.linalg.eigh(curvature.double())
-    clipped = (vectors * values.clamp(min=0)) @ vectors.T
-    return (clipped + clipped.T) / 2
+    H = as_precision(curvature.cpu().double())
+    if curvature.ndim == 2 and curvature.dtype != torch.float64:
+        # Rounding leaves some eigenvalues negative, and they may outweigh the prior.
+        values, vectors = torch.linalg.eigh(H.dense())
+        clipped = (vectors * values.clamp(min=0)) @ vectors.T
+        H = as_precision((clipped + clipped.T) / 2)
+    return cavity.matrix.to("cpu").to(torch.float64) + H
 
 
 def _check_curvature(extras: Message, weights: Tensor, full: bool) -> None:
@@ -126,35 +121,23 @@ def _check_curvature(extras: Message, weights: Tensor, full: bool) -> None:
     if values.min() < -rounding:
         raise ValueError("curvature is negative")
 
-# %% ../../nbs/5_poster/84_bayes.ipynb #f16907ba
-def _sampler(precision: Tensor, like: Tensor) -> Callable[[], Tensor]:
-    "Draws from N(0, precision⁻¹)."
-    if precision.ndim == 1:
-        deviation = precision.rsqrt().to(like.dtype).to(like.device)
-        return lambda: deviation * torch.randn_like(like)
-    cholesky, failed = torch.linalg.cholesky_ex(precision)
-    if failed:
-        raise FloatingPointError(
-            "PVI's precision is not positive definite. Raise prior_precision, or use float64."
-        )
-    root = torch.linalg.inv(cholesky).T.to(like.dtype).to(like.device)
-    return lambda: root @ torch.randn_like(like)
-
 # %% ../../nbs/5_poster/84_bayes.ipynb #00f9e829
 @dataclass(frozen=True, kw_only=True)
 class PVI(FedLapCov):
     "Partitioned variational inference: each client fits a Gaussian, averaging its loss over random weights."
 
-    prior_precision: float = 10.0  # δ
-    draws: int = 4  # for the expected curvature
-
-    _limits = {"draws": _COUNT}
+    prior_precision: Positive = 10.0  # δ
+    draws: Count = 4  # for the expected curvature
 
     def _client_step(self, client: _ClientSide, request: Message) -> Message:
         cavity, w = penalty_in(request), client.flat.weights
         curvature = self._curvature(client)
         for _ in range(2):
-            noise = _sampler(_plus(cavity, curvature), w)
+            S = _plus(cavity, curvature)
+
+            def noise(S: Precision = S) -> Tensor:
+                return S.colour(torch.randn_like(w))
+
             client.fit(cavity, noise)
             mean, curvature = w.clone(), torch.zeros_like(curvature)
             for _ in range(self.draws):
@@ -164,34 +147,38 @@ class PVI(FedLapCov):
         return {"curvature": curvature}
 
 # %% ../../nbs/5_poster/84_bayes.ipynb #7eb9f58b
+def _log_p(flat: _FlatModel, inputs: Tensor) -> Tensor:
+    copy = inputs.to(flat.weights.device, copy=True)  # since a model may work in place
+    return classes_last(logits_of(flat.module, copy)).log_softmax(1)
+
+
 def _probabilities(flat: _FlatModel, inputs: Tensor) -> Tensor:
-    with torch.no_grad():  # on a copy, since a model may work in place
-        return flat.module.eval()(inputs.to(flat.weights.device, copy=True)).softmax(1)
+    with torch.no_grad(), evaluating(flat.module):
+        return _log_p(flat, inputs).exp().to(flat.weights)
 
 
 def _fit_with_shared(client: _ClientSide, penalty: Site, inputs: Tensor, labels: Tensor) -> None:
     "Train on the client's rows and on the shared `inputs`, whose `labels` are weights of either sign."
     n, labels = len(client), labels / len(client)
 
-    def batch(rows: Tensor) -> tuple[Tensor, Tensor]:
+    def loss(rows: Tensor) -> Tensor:
         # A mini-batch takes a quarter as many shared inputs as rows; a full batch takes them all.
         count = len(inputs) if len(rows) == n else min(len(inputs), math.ceil(len(rows) / 4))
         some = torch.randperm(len(inputs))[:count]
-        own_x, own_y = client.batch(rows, labels.shape[1])
-        return torch.cat([own_x, inputs[some]]), torch.cat([own_y, labels[some] * (len(inputs) / count)])
+        x, y = client.batch(rows)
+        own, shared = _log_p(client.flat, torch.cat([x, inputs[some]])).split([len(rows), count])
+        return torch.nn.functional.nll_loss(own, y) - (labels[some] * shared).sum() * (len(inputs) / count)
 
-    _minimise(client.flat, _SoftLoss(client.flat.module.train(), batch), n, penalty, client.local)
+    client.fit(penalty, loss=loss)
 
 # %% ../../nbs/5_poster/84_bayes.ipynb #c7ba2577
 @dataclass(frozen=True, kw_only=True)
 class FedLapFunc(FedLap):
     "FedLap with sites that also hold predictions: a reconstruction. It shares raw inputs with every party."
 
-    tau: float = 1.0  # how many rows each shared input counts for
-    per_class: int = 1  # inputs that a client shares of each class that it holds
-    server_steps: int = 10  # L-BFGS iterations in the server's search
-
-    _limits = {"tau": _NOT_NEGATIVE, "per_class": _COUNT, "server_steps": _COUNT}
+    tau: NotNegative = 1.0  # how many rows each shared input counts for
+    per_class: Count = 1  # inputs that a client shares of each class that it holds
+    server_steps: Count = 10  # L-BFGS iterations in the server's search
 
     def _check_model(self, flat: _FlatModel, local: LocalTraining) -> None:
         if local.loss != "cross-entropy":
@@ -211,6 +198,8 @@ class FedLapFunc(FedLap):
 
     def _client_step(self, client: _ClientSide, request: Message) -> Message:
         flat, x, y = client.flat, client.x, client.y
+        if not isinstance(x, Tensor):
+            raise ValueError("FedLapFunc shares inputs, so they must be one array, not a dict of several.")
         if "inputs" in request:
             labels = self.tau * (_probabilities(flat, request["inputs"]) - request["own_labels"])
             _fit_with_shared(client, penalty_in(request), request["inputs"], labels)
@@ -230,11 +219,16 @@ class FedLapFunc(FedLap):
         inputs, labels = (_gather(state, key).to(flat.weights.device) for key in ("inputs", "labels"))
         # Start from FedLap's answer, moved as far as the last search moved it.
         flat.load(state.weights + self._global(old).mean - self._sum(old).mean, state.buffers)
-        loss = _SoftLoss(
-            flat.module.eval(), lambda rows: (inputs[rows], labels[rows] * (self.tau / len(rows)))
-        )
         search = LocalTraining(optimizer="lbfgs", epochs=self.server_steps)
-        with isolated(seed_for(server.seed, state.round), flat.weights.device), no_denormals():
+
+        def loss(rows: Tensor) -> Tensor:
+            return -self.tau * (labels[rows] * _log_p(flat, inputs[rows])).sum() / len(rows)
+
+        with (
+            isolated(seed_for(server.seed, state.round), flat.weights.device),
+            no_denormals(),
+            evaluating(flat.module),
+        ):
             _minimise(flat, loss, len(inputs), self._sum(state), search)
         return replace(state, weights=flat.weights.cpu().to(torch.float64, copy=True))
 

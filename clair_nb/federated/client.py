@@ -7,100 +7,130 @@ __all__ = ['Client']
 
 # %% ../../nbs/9_internals/4_poster/54_client.ipynb #e5a076a1
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-from ..core._modes import isolated, no_denormals
-from ._messages import prefixed, under
+from clair_nb.core._batches import (
+    class_logits,
+    count_rows,
+    each_tensor,
+    logits_of,
+    outputs_of,
+    split,
+    tensors_in,
+)
+from ..core._lazy_rows import all_seeded
+from ..core._modes import evaluating, isolated, no_denormals
 from .local_training import LocalTraining, _FlatModel
-from .methods import Method, _checked_setup, _ClientSide
+from .methods import Method, _checked_setup, _ClientSide, prefixed, under
 
 # %% ../../nbs/9_internals/4_poster/54_client.ipynb #85bbfcab
-def _as_tensor(values: Any) -> Tensor:
+def _as_tensor(values: Any) -> Any:
+    if isinstance(values, Mapping):
+        return {key: _as_tensor(value) for key, value in values.items()}
     if isinstance(values, Tensor):
-        return values
+        return values.detach()
     array = np.array(values, order="C")
     # A table with both true/false and number columns becomes an array of objects.
     return torch.from_numpy(array.astype(np.float64) if array.dtype == object else array)
 
 
-def _pair(value: Any, what: str) -> Any:
-    if isinstance(value, DataLoader):
-        raise TypeError("it is a DataLoader, so pass its .dataset")
-    if not isinstance(value, tuple | list):
-        raise TypeError(f"{what} has the type {type(value).__name__}")
-    if len(value) != 2:
-        raise TypeError(f"{what} has {len(value)} parts")
-    return value
-
-
-def _as_tensors(data: Any) -> tuple[Tensor, Tensor]:
-    "Inputs and targets from a pair of arrays, or from a `Dataset` of pairs."
+def _as_tensors(data: Any) -> tuple[Any, Tensor]:
+    "Inputs and targets from one batch of all the rows, or from a `Dataset` of single rows."
+    if isinstance(data, DataLoader):
+        raise ValueError("A client's data is a DataLoader, so pass its .dataset.")
     try:
         if isinstance(data, Dataset):
-            rows = list(data) if isinstance(data, IterableDataset) else [data[i] for i in range(len(data))]  # type: ignore[arg-type]
-            x, y = (torch.stack([_as_tensor(_pair(row, "a row")[i]) for row in rows]) for i in (0, 1))
+            rows = data if isinstance(data, IterableDataset) else (data[i] for i in range(len(data)))  # type: ignore[arg-type]
+            x, y = default_collate([[*map(_as_tensor, split(row, labelled=True))] for row in rows])
         else:
-            x, y = map(_as_tensor, _pair(data, "it"))
+            x, y = map(_as_tensor, split(data, labelled=True))
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         raise ValueError(
-            f"A client's data must be numeric arrays (x, y), or a Dataset of such pairs: {error}"
+            "A client's data must be numeric arrays (x, y), a dict of them with 'labels', or a Dataset "
+            f"whose rows are either: {error}"
         ) from error
-    if x.ndim == 0 or y.ndim == 0 or len(x) != len(y) or len(x) == 0:
-        shapes = f"{tuple(x.shape)} and {tuple(y.shape)}"
-        raise ValueError(f"A client needs at least one row, and a target for each, not shapes {shapes}.")
-    if not (x.isfinite().all() and y.isfinite().all()):
+    if y.shape[:1] != (count_rows(x),):
+        raise ValueError(
+            f"A client has {count_rows(x)} rows and needs a target for each, not {tuple(y.shape)}."
+        )
+    if not all(tensor.isfinite().all() for tensor in tensors_in((x, y))):
         raise ValueError("A client's data holds NaN or infinity.")
-    return x.detach(), y.detach()
+    return x, y
 
 
-def _fit_to_model(flat: _FlatModel, x: Tensor, y: Tensor, loss: str) -> tuple[Tensor, Tensor]:
-    "Move the data to the model's dtype and device, and check that the model can be trained on it."
-    has_indices = not x.is_floating_point() and any(
-        isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in flat.module.modules()
-    )
-    x = x.to(flat.weights.device, torch.int64) if has_indices else x.to(flat.weights)
+def _is_random(data: Any) -> bool:
+    "Read a few rows twice. One flip in two escapes this once in 65,536 times."
+    if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
+        return False
+    few = Subset(data, [i % len(data) for i in range(16)])  # type: ignore[arg-type]
+    return not all(map(torch.equal, tensors_in(_as_tensors(few)), tensors_in(_as_tensors(few))))
+
+
+def _for_model(flat: _FlatModel, x: Any) -> Any:
+    "On the model's device, and in its dtype unless they are the numbers of tokens."
+    embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in flat.module.modules())
+
+    def moved(t: Tensor) -> Tensor:
+        if isinstance(x, Mapping) and t.dtype == torch.bool:  # a mask
+            return t.to(flat.weights.device)
+        return (
+            t.to(flat.weights.device, torch.int64)
+            if embeds and not t.is_floating_point()
+            else t.to(flat.weights)
+        )
+
+    return each_tensor(moved, x)
+
+
+def _fit_to_model(flat: _FlatModel, x: Any, y: Tensor, loss: str) -> tuple[Any, Tensor]:
+    "Move the data to the model, and check that the model can be trained on it."
+    x = _for_model(flat, x)
+    few = each_tensor(lambda t: t[:2].clone(), x)  # a model may change its input in place
     try:
-        with torch.no_grad():
-            outputs = flat.module.eval()(x[:2].clone())  # a model may change its input in place
-    except (RuntimeError, IndexError) as error:
-        raise ValueError(f"The model cannot take rows of shape {tuple(x.shape[1:])}: {error}") from error
-    if not isinstance(outputs, Tensor):
-        raise ValueError(f"The model must return one tensor, not a {type(outputs).__name__}.")
+        with torch.no_grad(), evaluating(flat.module):
+            outputs = (outputs_of if loss == "squared-error" else logits_of)(flat.module, few)
+    except (RuntimeError, IndexError, TypeError) as error:
+        shape = each_tensor(lambda t: tuple(t.shape[1:]), x)
+        raise ValueError(f"The model cannot take rows of shape {shape}: {error}") from error
     if loss == "squared-error":
         if outputs.numel() != y[:2].numel():
             raise ValueError(
                 f"Each row has {y[0].numel()} targets, but {outputs.numel() // len(y[:2])} outputs."
             )
         return x, y.to(flat.weights)
+    outputs = class_logits(outputs)
     if outputs.ndim != 2 or y.ndim != 1 or not torch.equal(y.long().to(y.dtype), y):
         raise ValueError(
             "Cross-entropy needs logits of shape (rows, classes) and whole class numbers of shape (rows,), "
-            f"not {(len(x), *outputs.shape[1:])} and {y.dtype} {tuple(y.shape)}. "
+            f"not {(len(y), *outputs.shape[1:])} and {y.dtype} {tuple(y.shape)}. "
             'For regression, use LocalTraining(loss="squared-error").'
         )
-    if outputs.shape[1] == 1:
-        raise ValueError("Cross-entropy needs one logit for each class, so two classes need two outputs.")
     if not 0 <= int(y.min()) <= int(y.max()) < outputs.shape[1]:
         raise ValueError(
             f"Labels run from {int(y.min())} to {int(y.max())}, "
             f"but the model's classes are 0 to {outputs.shape[1] - 1}."
         )
-    return x, y.to(x.device, torch.int64)
+    return x, y.to(flat.weights.device, torch.int64)
 
-# %% ../../nbs/9_internals/4_poster/54_client.ipynb #04292116
+# %% ../../nbs/9_internals/4_poster/54_client.ipynb #e09ea94e
 class Client:
-    "One owner of `data`, which is a pair of arrays `(x, y)` or a `Dataset` of pairs."
+    "One owner of `data`, which is arrays `(x, y)`, a dict of arrays with 'labels', or a `Dataset`."
+
+    _random: Dataset | None = None  # the data, if each reading of it differs
 
     def __init__(
         self, model: nn.Module, data: Any, method: Method, *, local: LocalTraining | None = None
     ) -> None:
         self._flat, self._method, self._local = _checked_setup(model, method, local)
-        self._x, self._y = _fit_to_model(self._flat, *_as_tensors(data), self._local.loss)
+        with all_seeded("client"):  # so that a checkpoint knows the data again
+            self._x, self._y = _fit_to_model(self._flat, *_as_tensors(data), self._local.loss)
+            self._random = data if _is_random(data) else None
 
     def __len__(self) -> int:
         return len(self._y)
@@ -113,8 +143,16 @@ class Client:
         if message["weights"].shape != flat.weights.shape or buffers.keys() != flat.buffers().keys():
             raise ValueError("The server's model differs from this client's.")
         flat.load(message["weights"], buffers)
-        side = _ClientSide(self, flat, self._x, self._y, self._local)
-        with isolated(int(message["seed"]), device), no_denormals():
+        seed = int(message["seed"])
+        steps = count(step=self._local.optimizer == "adam")  # L-BFGS keeps its draw
+
+        def redraw(rows: Tensor) -> tuple[Any, Tensor]:
+            with all_seeded(seed, next(steps)):
+                x, y = _as_tensors(Subset(self._random, rows.tolist()))  # type: ignore[arg-type]
+            return _for_model(flat, x), y.to(self._y)
+
+        side = _ClientSide(flat, self._x, self._y, self._local, None if self._random is None else redraw)
+        with isolated(seed, device), no_denormals():
             extras = self._method._client_step(side, message)
         reply = {"round": message["round"], "weights": flat.weights} | prefixed("buffer", flat.buffers())
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in (reply | extras).items()}

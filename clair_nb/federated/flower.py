@@ -20,12 +20,11 @@ from safetensors import SafetensorError
 from torch import nn
 
 from ..core import extras
-from ..core._checks import number, require
+from ..core._checks import COUNT, POSITIVE, number, require
 from ..core.storage import read_tensors
-from ._messages import Message
 from .client import Client
-from .local_training import _COUNT, _POSITIVE, _SEED, LocalTraining
-from .methods import Method, _checked_setup
+from .local_training import _SEED, LocalTraining
+from .methods import Message, Method, _checked_setup
 from .rounds import _score
 from .server import _FORMAT, _KIND, Server, _frozen
 
@@ -107,7 +106,7 @@ class _Roster:
         found = json.loads(answer)
         if not isinstance(found, dict) or not isinstance(name := found.get("name"), str):
             raise ValueError("it gave no name")
-        require(_COUNT, rows=found.get("rows"))
+        require(COUNT, rows=found.get("rows"))
         if differences := [key for key, value in self.terms.items() if found.get(key) != value]:
             raise ValueError(f"{name!r} differs from the server in its {', '.join(differences)}")
         if name in taken:
@@ -133,11 +132,9 @@ def _run_settings(run_config: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"Set {', '.join(missing)} under [tool.flwr.app.config] in the app's pyproject.toml."
         )
-    require(_COUNT, clients=settings["clients"], rounds=settings["rounds"])
-    require(_POSITIVE, timeout=settings["timeout"])
-    require(
-        number(whole=True, strict=True, most=settings["clients"]), **{"min-replies": settings["min-replies"]}
-    )
+    require(COUNT, clients=settings["clients"], rounds=settings["rounds"])
+    require(POSITIVE, timeout=settings["timeout"])
+    require(number(whole=True, most=settings["clients"]), **{"min-replies": settings["min-replies"]})
     require(_SEED, seed=settings["seed"])
     return settings | {"checkpoint": Path(str(settings["checkpoint"])).expanduser().resolve()}
 

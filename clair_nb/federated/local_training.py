@@ -10,37 +10,30 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.optim.adam import adam
 
-from ..core._checks import Limits, check_settings, number, one_of
+from ..core._checks import Count, Positive, check_settings, number, one_of
 from ..sites import Site
 
-# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #685869c7
-_POSITIVE, _COUNT = number(strict=True), number(whole=True, strict=True)  # these refuse true and false
-_NOT_NEGATIVE, _SEED = number(zero=True, strict=True), number(zero=True, whole=True, strict=True)
+# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #3f24ff92
+_SEED = number(zero=True, whole=True)
 _LOSSES = ("cross-entropy", "squared-error")
+_Solver, _LossName = Annotated[str, one_of("adam", "lbfgs")], Annotated[str, one_of(*_LOSSES)]
 
 # %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #d31cd30d
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining:
     "How each client solves its problem in one round."
 
-    epochs: int = 5  # passes over the client's data; with "lbfgs", the most iterations
-    batch_size: int = 64  # the most rows in one of Adam's steps
-    learning_rate: float = 1e-3  # Adam's
-    optimizer: str = "adam"  # or "lbfgs", which uses all rows at once and suits small, smooth models
-    loss: str = "cross-entropy"  # of logits and class numbers; or "squared-error", ½‖f − y‖²
-
-    _limits: ClassVar[Limits] = {
-        **{"epochs": _COUNT, "batch_size": _COUNT, "learning_rate": _POSITIVE},
-        "optimizer": one_of("adam", "lbfgs"),
-        "loss": one_of(*_LOSSES),
-    }
+    epochs: Count = 5  # passes over the client's data; with "lbfgs", the most iterations
+    batch_size: Count = 64  # the most rows in one of Adam's steps
+    learning_rate: Positive = 1e-3  # Adam's
+    optimizer: _Solver = "adam"  # or "lbfgs", which uses all rows at once and suits small, smooth models
+    loss: _LossName = "cross-entropy"  # of logits and class numbers; or "squared-error", ½‖f − y‖²
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -105,18 +98,12 @@ def _adam(
     w, g = flat.weights, flat.gradient
     first, second = torch.zeros_like(w), torch.zeros_like(w)  # Adam's moments
     count = torch.zeros((), dtype=torch.float32, device=w.device)
-    precision, minus_shift = penalty.precision, -penalty.shift
-    multiply_add = torch.addcmul if precision.ndim == 1 else torch.addmv
-    stack = [] if noise else _plain_stack(flat.module)  # for the shortcut below
     # Batches of nearly equal size, and none of one row unless asked for: that would break batch norm.
     batches = n if local.batch_size == 1 else max(1, min(math.ceil(n / local.batch_size), n // 2))
     for _ in range(local.epochs):
         for rows in torch.randperm(n).tensor_split(batches):
-            multiply_add(minus_shift, precision, w, out=g)  # P w - b
-            if stack and isinstance(loss, _SoftLoss):
-                _backward_by_hand(stack, *loss.batch(rows))
-            else:
-                _backward(flat, loss, rows, noise() if noise else None)
+            g.copy_(penalty.gradient(w))
+            _backward(flat, loss, rows, noise() if noise else None)
             adam([w], [g], [first], [second], [], [count], fused=True, lr=local.learning_rate, beta1=0.9,
                  beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False)  # fmt: skip
 
@@ -128,10 +115,9 @@ def _lbfgs(
     offsets: list[Tensor | None] = [None]
     if noise:
         offsets = [sign * draw for draw in (noise() for _ in range(4)) for sign in (1, -1)]
-    multiply_add = torch.addcmul if penalty.precision.ndim == 1 else torch.addmv
 
     def objective() -> Tensor:
-        multiply_add(-penalty.shift, penalty.precision, w, out=flat.gradient)
+        flat.gradient.copy_(penalty.gradient(w))
         return penalty.energy(w) + sum(_backward(flat, loss, rows, e, 1 / len(offsets)) for e in offsets)
 
     w.grad, resolution = flat.gradient, torch.finfo(w.dtype).eps
@@ -146,59 +132,6 @@ def _minimise(
     flat: _FlatModel, loss: _Loss, n: int, penalty: Site, local: LocalTraining, noise: _Noise | None = None
 ) -> None:
     "Minimise the summed loss on `n` rows plus the energy of `penalty`, from `flat.weights` and in place."
-    per_row = Site(penalty.shift.to(flat.weights) / n, penalty.precision.to(flat.weights) / n)
+    per_row = Site(penalty.shift.to(flat.weights) / n, penalty.matrix.to(flat.weights) * (1 / n))
     with torch.enable_grad():
         (_adam if local.optimizer == "adam" else _lbfgs)(flat, loss, n, per_row, local, noise)
-
-# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #ea7974a9
-_Slope = Callable[[Tensor], Tensor]  # an activation's derivative, from its output
-_ACTIVATIONS: dict[type, tuple[_Slope, _Slope]] = {
-    nn.Sigmoid: (torch.sigmoid_, lambda a: torch.addcmul(a, a, a, value=-1)),
-    nn.Tanh: (torch.tanh_, lambda a: 1 - a * a),
-    nn.ReLU: (torch.relu_, torch.sign),
-}
-
-
-def _plain_stack(module: nn.Module) -> list[Any]:
-    "The layers of `Sequential([Flatten,] Linear, activation, ..., Linear)` with nothing special, or none."
-    layers = list(module) if type(module) is nn.Sequential else []
-    if layers and type(layers[0]) is nn.Flatten and (layers[0].start_dim, layers[0].end_dim) == (1, -1):
-        layers = layers[1:]
-    hooked = any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        for m in module.modules()
-    )
-    plain = (
-        len(layers) % 2 == 1
-        and all(type(layer) is nn.Linear and layer.bias is not None for layer in layers[::2])
-        and all(type(layer) in _ACTIVATIONS for layer in layers[1::2])
-        and all(p.requires_grad for p in module.parameters())
-    )
-    return layers if plain and not hooked else []
-
-# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #cbbe447c
-@dataclass(frozen=True)
-class _SoftLoss:
-    "Cross-entropy with weights as labels. `batch` maps row numbers to inputs and labels."
-
-    module: nn.Module
-    batch: Callable[[Tensor], tuple[Tensor, Tensor]]
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        inputs, labels = self.batch(rows)
-        return -(labels * self.module(inputs).log_softmax(1)).sum()
-
-
-@torch.no_grad()
-def _backward_by_hand(stack: list[Any], inputs: Tensor, labels: Tensor) -> None:
-    linears, activations = stack[::2], [_ACTIVATIONS[type(layer)] for layer in stack[1::2]]
-    a = [inputs.flatten(1)]
-    for layer, (activate, _) in zip(linears, activations, strict=False):
-        a.append(activate(F.linear(a[-1], layer.weight, layer.bias)))
-    p = F.linear(a[-1], linears[-1].weight, linears[-1].bias).softmax(1)
-    d = p.mul_(labels.sum(1, keepdim=True)).sub_(labels)
-    for i, layer in reversed(list(enumerate(linears))):
-        layer.weight.grad.addmm_(d.T, a[i])
-        layer.bias.grad.add_(d.sum(0))
-        if i:
-            d = (d @ layer.weight).mul_(activations[i - 1][1](a[i]))

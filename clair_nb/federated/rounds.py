@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..core._checks import require
+from ..core._batches import tensors_in
+from ..core._checks import COUNT, require
 from ..core._progress import progress_bar
-from ._messages import Message, fingerprint
 from .client import Client
-from .local_training import _COUNT, LocalTraining
-from .methods import Method, _checked_setup
+from .local_training import LocalTraining
+from .methods import Message, Method, _checked_setup, fingerprint
 from .server import Server
 
 # %% ../../nbs/9_internals/4_poster/72_rounds.ipynb #840ee2b2
@@ -42,7 +42,7 @@ def _members(
 
 
 def _resume(server: Server, members: Mapping[str, Client], checkpoint: str | Path, rounds: int) -> None:
-    server._data = fingerprint(*(t for _, client in sorted(members.items()) for t in (client._x, client._y)))
+    server._data = fingerprint(*tensors_in([(client._x, client._y) for _, client in sorted(members.items())]))
     if Path(checkpoint).is_dir():
         raise ValueError(f"checkpoint must name a file, but {checkpoint} is a folder.")
     if Path(checkpoint).exists():
@@ -74,7 +74,7 @@ def _score(server: Server, evaluate: Callable[[nn.Module], float]) -> float:
 # %% ../../nbs/9_internals/4_poster/72_rounds.ipynb #cb13b967
 def federate(
     model: nn.Module,  # copied; the clients train on its device
-    clients: Sequence[Any] | Mapping[str, Any],  # each client's data: `(x, y)`, or a `Dataset` of pairs
+    clients: Sequence[Any] | Mapping[str, Any],  # each client's data: `(x, y)`, a dict, or a `Dataset`
     method: Method,  # such as `FedAvg()`
     *,
     rounds: int,  # counting those in the checkpoint
@@ -85,7 +85,7 @@ def federate(
     progress: bool = False,  # show a bar in a terminal
 ) -> Server:
     "Run a federation up to round `rounds` and return its server. `model` itself does not change."
-    require(_COUNT, rounds=rounds)
+    require(COUNT, rounds=rounds)
     members = _members(model, clients, method, local)
     sizes = {name: len(client) for name, client in members.items()}
     server = Server(model, sizes, method, local=local, seed=seed)

@@ -16,11 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core._checks import number, require
+from ..core._checks import COUNT, number, require, require_same_run
 from ..core.storage import read_tensors, write_tensors
-from clair_nb.federated._messages import (
+from .local_training import _SEED, LocalTraining
+from clair_nb.federated.methods import (
+    FedAvg,
     Message,
+    Method,
     State,
+    _checked_setup,
+    _ServerSide,
     average,
     check_names,
     check_tensor,
@@ -31,8 +36,6 @@ from clair_nb.federated._messages import (
     under,
     unpack,
 )
-from .local_training import _COUNT, _SEED, LocalTraining
-from .methods import FedAvg, Method, _checked_setup, _ServerSide
 
 # %% ../../nbs/9_internals/4_poster/63_server.ipynb #f47a000a
 def _merged_buffers(state: State, replies: Mapping[str, Message]) -> Message:
@@ -49,6 +52,7 @@ def _merged_buffers(state: State, replies: Mapping[str, Message]) -> Message:
 
 # %% ../../nbs/9_internals/4_poster/63_server.ipynb #a5e01375
 _KIND, _FORMAT = "federation", 1
+_OTHER = {"model": "of another model", "frozen": "with other frozen parameters", "data": "on other data"}
 
 
 def _checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -57,7 +61,7 @@ def _checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
     for name, size in sizes.items():
         if not isinstance(name, str):
             raise ValueError(f"A client's name must be a string, not {name!r}.")
-        require(_COUNT, **{f"The size of client {name!r}": size})
+        require(COUNT, **{f"The size of client {name!r}": size})
     return {name: int(sizes[name]) for name in sorted(sizes)}
 
 
@@ -94,7 +98,7 @@ class _Bookkeeper:
         self.history: list[dict[str, Any]] = []
 
     def _side(self) -> _ServerSide:
-        return _ServerSide(self, self._state, self._flat, self._seed)
+        return _ServerSide(self._state, self._flat, self._seed)
 
     def _checked_reply(self, name: str, reply: Mapping[str, Tensor] | str) -> Message:
         state = self._state
@@ -145,15 +149,11 @@ class _Bookkeeper:
     def restore(self, path: str | Path) -> None:
         "Continue from a file that a server with the same model, clients and settings saved."
         tensors, document = read_tensors(path, _KIND, _FORMAT)
-        advice = "Repeat the original settings, or use another path."
-        for key, value in self._settings().items():
-            if (saved := document["settings"][key]) != value:
-                detail = "" if key == "model" else f": {saved}, not {value}"
-                raise ValueError(f"{path} holds a federation with another {key!r} setting{detail}. {advice}")
-        if document["frozen"] != _frozen(self._template):
-            raise ValueError(f"{path} holds a federation whose model has other frozen parameters. {advice}")
-        if self._data and document["data"] and self._data != document["data"]:
-            raise ValueError(f"{path} holds a federation on other data. {advice}")
+        stored = document["settings"] | {"frozen": document["frozen"], "data": document["data"] or self._data}
+        asked = self._settings() | {"frozen": _frozen(self._template), "data": self._data or stored["data"]}
+        require_same_run(
+            path, stored, asked, words=_OTHER, advice="Repeat its settings, or use another path."
+        )
         names = list(enumerate(self._state.sizes))
         sites = {name: unpack(found) for k, name in names if (found := under(f"site/{k}", tensors))}
         shared = {name: found for k, name in names if (found := under(f"shared/{k}", tensors))}
@@ -199,7 +199,7 @@ class Server(_Bookkeeper):
 
         Text in place of a reply is the reason why there is none. After an error, nothing has changed.
         """
-        require(number(whole=True, strict=True, most=len(self._state.sizes)), min_replies=min_replies)
+        require(number(whole=True, most=len(self._state.sizes)), min_replies=min_replies)
         sound, left_out = {}, {name: "it did not reply" for name in self._state.sizes if name not in replies}
         for name in sorted(replies, key=str):  # so that rounding does not depend on who answered first
             try:

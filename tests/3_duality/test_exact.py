@@ -1,6 +1,7 @@
 """The exact last layer, and compact memory."""
 
 import math
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from torch.testing import assert_close
 from clair_nb.continual.scenarios import Problem, Task, load_benchmark
 from clair_nb.continual.task_loop import learn_tasks
 from clair_nb.core.storage import read_tensors
+from clair_nb.duality import _features
 from clair_nb.duality.compact_memory import CompactMemory
-from clair_nb.duality.exact import Exact, _expand, _low_rank_leverage
+from clair_nb.duality.exact import Exact, _expand
 
 PROBLEM, ALL = Problem((6,), 3, "class"), torch.ones(3, dtype=torch.bool)
 KEPT = {"full": Exact(kernels=2), "low_rank": Exact(kernels=2, rank=3), "memory": CompactMemory(size=2)}
@@ -49,7 +51,7 @@ def test_compression_keeps_the_mean_and_the_residual():
     gram = _expand(small.kept, small.ridge)
     precision, phi = gram[:7, :7] + small.ridge * torch.eye(7), small.features(x).double()
     assert_close(torch.linalg.solve(precision, gram[:7, 7:]), full._solved().mean, atol=1e-6, rtol=0)
-    leverage = _low_rank_leverage(phi, small.kept["factor"], small.kept["diagonal"] + small.ridge)
+    _, leverage = small._regress(small.features(x))
     assert_close(leverage, (phi @ precision.inverse() * phi).sum(1))
 
 
@@ -83,6 +85,21 @@ def pictures():
     return (
         (torch.arange(24 * 3 * 8 * 9).view(24, 3, 8, 9) ** 2 % 251) * (y + 1).view(-1, 1, 1, 1) // 3
     ).byte(), y
+
+
+def test_the_kernels_are_applied_in_full_precision(monkeypatch):
+    events, convolve = [], torch.nn.functional.conv2d
+
+    @contextmanager
+    def repeatable(device):
+        events.append("without TF32")
+        yield
+        events.append("as before")
+
+    monkeypatch.setattr(_features, "repeatable", repeatable)
+    monkeypatch.setattr(_features.F, "conv2d", lambda *given: events.append("convolve") or convolve(*given))
+    Exact(kernels=2).start(Problem((3, 8, 9), 3, "class")).features(pictures()[0])
+    assert events == ["without TF32", "convolve", "as before"]
 
 
 @pytest.mark.parametrize("name", KEPT)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from clair_nb.continual.metrics import calibration_error
 from clair_nb.continual.scenarios import Problem, Task, from_tasks, load_benchmark
 from clair_nb.continual.task_loop import learn_tasks
 from clair_nb.core.data import load_images
@@ -100,6 +101,30 @@ def test_patches_beat_pixels_on_real_photographs(data_dir):
         learner = ExactWide(features=features, width=360, ridge=0.1)
         scores[features] = learn_tasks(learner, scenario, device="cpu")["metrics"]["final_accuracy"]
     assert scores["auto"] > max(0.45, scores["raw"] + 0.1)
+
+
+def errors_of_both_read_outs(learner, x, y, learnt):
+    classes = int(y.max()) + 1
+    learner.start(Problem(x.shape[1:], classes, "class"))
+    learner.learn(Task(x[:learnt], y[:learnt], torch.ones(classes, dtype=torch.bool)))
+    default, learner.read_out = learner.predict(x[learnt:]).probabilities, "student"
+    student = learner.predict(x[learnt:]).probabilities
+    assert torch.equal(default.argmax(1), student.argmax(1))
+    return calibration_error(default, y[learnt:]), calibration_error(student, y[learnt:])
+
+
+def test_real_images_get_the_same_answers_with_an_honest_confidence(data_dir):
+    x, y, _, _ = load_images("fashion-mnist")
+    default, student = errors_of_both_read_outs(ExactWide(width=500), x[:6000], y[:6000], 4000)
+    assert default < 0.05 < student
+
+
+@pytest.mark.parametrize(("classes", "most"), [(5, 0.05), (60, 0.25)])  # the second is the manual's limit
+def test_overlapping_classes_are_less_overconfident_than_the_student(classes, most):
+    generator, y = torch.Generator().manual_seed(0), torch.arange(9000) % classes
+    x = torch.randn(classes, 12, generator=generator)[y] * 0.7 + torch.randn(9000, 12, generator=generator)
+    default, student = errors_of_both_read_outs(ExactWide(width=200, lengthscale=1.5), x, y, 6000)
+    assert default < min(most, 0.7 * student)
 
 
 @every_map

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from clair_nb.ivon import IVON, _next_hess
-from clair_nb.sites import Site
+from clair_nb.sites import Blocks, Site
 
 
 def network():
@@ -90,6 +90,19 @@ def test_posterior_is_the_prior_plus_the_exact_site_of_a_quadratic():
     found, exact = optimizer.posterior(), prior + 10 * Site.around(b, a)
     assert_close(found.mean.view(-1, 2).mean(0), exact.mean[:2], rtol=0, atol=0.02)
     assert_close(found.precision.view(-1, 2).mean(0), exact.precision[:2], rtol=0.05, atol=0)
+
+
+def test_a_prior_may_be_diagonal_blocks():
+    posteriors = []
+    for structure in (torch.cat, lambda parts: Blocks({str(i): part for i, part in enumerate(parts)})):
+        model = network()
+        optimizer = IVON(model.parameters(), lr=0.1, ess=50)
+        optimizer.set_prior(
+            Site.around(flat(model), structure([p.detach().flatten().exp() for p in model.parameters()]))
+        )
+        train(model, optimizer, 2)
+        posteriors.append(optimizer.posterior().shift)
+    assert_close(*posteriors)
 
 
 def test_draws_have_the_stated_variance_and_leave_the_global_generator_alone():

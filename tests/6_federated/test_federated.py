@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader, StackDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset
 
 from clair_nb.federated import Client, FedAvg, Server, federate, load_shared_model
 from clair_nb.federated.admm import ADMM, FedDyn, FedProx
 from clair_nb.federated.bayes import PVI, FedLap, FedLapCov, FedLapFunc
 from clair_nb.federated.gauss_newton import gauss_newton
-from clair_nb.federated.local_training import LocalTraining, _plain_stack
+from clair_nb.federated.local_training import LocalTraining
 from clair_nb.sites import Site
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -268,13 +268,12 @@ def test_tables_with_true_false_columns_and_reversed_arrays_are_data(model, clie
         assert_same(federate(model, [data], FedAvg(), rounds=1, local=BRIEF).model, expected)
 
 
-@pytest.mark.parametrize("middle", [nn.Tanh, lambda: nn.LayerNorm(5)], ids=["fast", "general"])
 @pytest.mark.parametrize("method", [FedLapCov(), FedLapFunc()], ids=["Cov", "Func"])
-def test_a_model_that_works_in_place_leaves_the_data_alone(method, middle, clients):
+def test_a_model_that_works_in_place_leaves_the_data_alone(method, clients):
     before, found = copy.deepcopy(clients), []
     for inplace in False, True:
         torch.manual_seed(0)
-        model = nn.Sequential(nn.LeakyReLU(0.5, inplace), nn.Linear(6, 5), middle(), nn.Linear(5, 3))
+        model = nn.Sequential(nn.LeakyReLU(0.5, inplace), nn.Linear(6, 5), nn.LayerNorm(5), nn.Linear(5, 3))
         found.append(federate(model, clients, method, rounds=2, local=BRIEF).model)
     assert_same(*found)
     assert_close(clients, before, 0)
@@ -379,8 +378,8 @@ def test_gauss_newton_is_the_fisher_information(build, shape):
         (lambda x, y: None, "numeric arrays"),
         (lambda x, y: (x, y[:, None]), r"shape \(rows,\).*\(17, 1\)"),
         (lambda x, y: DataLoader(TensorDataset(x, y)), r"pass its \.dataset"),
-        (lambda x, y: TensorDataset(x, x[:, 0].sign() + 1, y), "a row has 3 parts"),
-        (lambda x, y: StackDataset(x=x, y=y), "a row has the type dict"),
+        (lambda x, y: TensorDataset(x, x[:, 0].sign() + 1, y), "not a tuple of 3"),
+        (lambda x, y: StackDataset(x=x, y=y), "under the key 'labels'"),
     ],
 )
 def test_bad_data_names_its_client(model, clients, spoil, message):
@@ -404,7 +403,7 @@ def test_bad_settings_are_named(model, clients, tmp_path):
         (lambda: federate(model, clients, **once, checkpoint=tmp_path), "is a folder"),
         (lambda: federate(model, {0: clients["a"]}, **once), "must be a string, not 0"),
         (lambda: federate(model, TensorDataset(*clients["a"]), **once), "not one data set"),
-        (lambda: federate(nn.Linear(6, 1), clients, **once), "two classes need two outputs"),
+        (lambda: federate(nn.Linear(6, 1), clients, **once), "classes are 0 to 1"),
         (lambda: gauss_newton(nn.BatchNorm1d(6, track_running_stats=False), clients["a"][0]), "no running"),
         (lambda: federate(model, clients, FedAvg(), rounds=0), "rounds"),
         (lambda: Server(nn.ReLU(), {"a": 1}, FedAvg()), "no trainable"),
@@ -431,11 +430,11 @@ def test_a_checkpoint_refuses_another_federation(model, clients, tmp_path):
     federate(**call)
     before = path.read_bytes()
     for change, message in [
-        ({"method": FedLap(prior_precision=2)}, "'method'"),
-        ({"seed": 1}, "'seed'"),
-        ({"local": None}, "'local'"),
-        ({"model": nn.Linear(6, 3)}, "'model'"),
-        ({"clients": {"a": clients["a"]}}, "'clients'"),
+        ({"method": FedLap(prior_precision=2)}, "method is .* there"),
+        ({"seed": 1}, "seed is 0 there and 1 here"),
+        ({"local": None}, "local is"),
+        ({"model": nn.Linear(6, 3)}, "another model"),
+        ({"clients": {"a": clients["a"]}}, "clients is"),
         ({"clients": {name: (x + 1, y) for name, (x, y) in clients.items()}}, "other data"),
         ({"rounds": 1}, "already at round 2"),
     ]:
@@ -471,16 +470,70 @@ def test_version_1_checkpoints_still_resume(name, method):
     assert_close(weights(resumed.model), weights(kept_federation(method, 3).model), 1e-5)
 
 
-@pytest.mark.parametrize("activation", [nn.Sigmoid, nn.Tanh, nn.ReLU])
-@pytest.mark.parametrize("method", [FedProx(), FedLapFunc()], ids=["FedProx", "FedLapFunc"])
-def test_the_shortcut_for_plain_networks_equals_autograd(activation, method, clients):
-    layers = [nn.Flatten(), nn.Linear(6, 5), activation(), nn.Linear(5, 4), activation(), nn.Linear(4, 3)]
-    plain = nn.Sequential(*layers).double()
-    wrapped = nn.Sequential(plain)
-    assert _plain_stack(plain) and not _plain_stack(wrapped)
-    by_hand, by_autograd = (
-        federate(m, clients, method, rounds=2, local=BRIEF).model for m in (plain, wrapped)
+@pytest.mark.parametrize("freeze", [lambda norm: norm.requires_grad_(False), nn.Module.eval])
+@pytest.mark.parametrize("method", [FedAvg(), FedLapCov(), FedLapFunc()], ids=["Avg", "Cov", "Func"])
+def test_a_frozen_batch_norm_keeps_its_statistics(method, freeze, model, clients):
+    freeze(model[1])
+    shared = federate(model, clients, method, rounds=2, local=BRIEF).model
+    assert_close(dict(shared[1].named_buffers()), dict(model[1].named_buffers()), 0)
+    assert not torch.equal(shared[0].weight, model[0].weight)
+
+
+def test_a_model_in_evaluation_mode_trains_as_any_other(model, clients):
+    expected = federate(model, clients, FedAvg(), rounds=1, local=BRIEF).model
+    assert_same(federate(model.eval(), clients, FedAvg(), rounds=1, local=BRIEF).model, expected)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner, ending):
+        super().__init__()
+        self.inner, self.ending = inner, ending
+
+    def forward(self, x, mask=1):
+        return self.ending(self.inner(x * mask))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "ending"),
+    [(3, nn.Softmax(1)), (1, nn.Sigmoid()), (3, lambda f: (f.sum(), f)), (3, lambda f: {"logits": f})],
+    ids=["softmax", "sigmoid", "tuple", "dict"],
+)
+@pytest.mark.parametrize("method", [FedLapCov(), FedLapFunc()], ids=["Cov", "Func"])
+def test_whatever_follows_the_logits_changes_nothing(method, outputs, ending, clients):
+    linear, clients = nn.Linear(6, outputs), [(x, y % 2) for x, y in clients.values()]
+    plain, wrapped = (
+        weights(federate(model, clients, method, rounds=2, local=BRIEF).model)
+        for model in (linear, Wrapped(linear, ending))
     )
-    assert_close(weights(by_hand), weights(by_autograd), 1e-8)
-    plain[1].register_forward_hook(lambda *_: None)
-    assert not _plain_stack(plain)
+    assert_close(wrapped, plain, 1e-5)
+
+
+def test_a_client_may_hold_dicts(clients):
+    (x, y), model = clients["b"], Wrapped(nn.Linear(6, 3), nn.Identity())
+    expected = federate(model, [(x * (x > -1), y)], FedLapCov(), rounds=2, local=BRIEF).model
+    columns = {"x": x, "mask": x > -1, "labels": y}
+    for data in columns, StackDataset(**columns):
+        shared = federate(model, [data], FedLapCov(), rounds=2, local=BRIEF).model
+        assert_close(weights(shared), weights(expected), 1e-6)
+    with pytest.raises(ValueError, match="one array, not a dict"):
+        federate(model, [columns], FedLapFunc(), rounds=1)
+
+
+class Jittered(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return np.random.default_rng(np.random.randint(2**31)).normal(size=6), i % 3
+
+
+def test_a_random_transform_is_drawn_anew_and_still_resumes(tmp_path):
+    model, seen, local = nn.Linear(6, 3), [], LocalTraining(epochs=3)
+    model.register_forward_pre_hook(lambda layer, x: seen.extend(x[0][:, 0].tolist() * layer.training))
+    unbroken = federate(model, [Jittered()], FedAvg(), rounds=2, local=local)
+    assert len(set(seen)) == len(seen) == 2 * 3 * 4
+    for rounds in (1, 2):
+        resumed = federate(
+            model, [Jittered()], FedAvg(), rounds=rounds, local=local, checkpoint=tmp_path / "f"
+        )
+    assert_same(resumed.model, unbroken.model)

@@ -11,7 +11,7 @@ from clair_nb.cli import main
 from clair_nb.experiments import federated_benchmark, federated_table
 from clair_nb.federated import FedAvg, federate
 from clair_nb.federated.admm import FedDyn
-from clair_nb.federated.bayes import PVI, FedLapCov, FedLapFunc, _plus, _sampler
+from clair_nb.federated.bayes import PVI, FedLapCov, FedLapFunc, _plus
 from clair_nb.federated.local_training import LocalTraining
 from clair_nb.sites import Site
 
@@ -29,7 +29,7 @@ class NoDoubles(torch.Tensor):
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         result = super().__torch_function__(function, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if function is torch.Tensor.cpu:
+            if function is torch.Tensor.cpu or (function is torch.Tensor.to and args[1:] == ("cpu",)):
                 return result.as_subclass(torch.Tensor)
             if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
                 raise TypeError("float64 on the device")
@@ -42,8 +42,8 @@ def test_pvi_draws_its_weights_without_float64_on_the_device(curvature):
     with pytest.raises(TypeError):
         shift.double()
     torch.manual_seed(0)
-    draw = _sampler(_plus(Site(shift, 3 * prior), curvature), shift)
-    assert float(torch.stack([draw() for _ in range(500)]).std()) == pytest.approx(0.5, rel=0.1)
+    draws = _plus(Site(shift, 3 * prior), curvature).colour(torch.randn(3, 500).as_subclass(NoDoubles))
+    assert float(draws.std()) == pytest.approx(0.5, rel=0.1)
 
 
 def trained(device, method, dropout=0.0):
@@ -84,7 +84,7 @@ def test_a_cpu_result_does_not_answer_for_a_gpu(tmp_path, capsys, monkeypatch):
     assert main([*COMMAND, "--out", str(tmp_path)]) == 0
     monkeypatch.setattr(federated_benchmark, "pick_device", torch.device)
     assert main([*COMMAND, "--device", "cuda", "--out", str(tmp_path)]) == 1
-    assert "holds a run on the device cpu" in capsys.readouterr().err
+    assert "device is 'cpu' there" in capsys.readouterr().err
 
 
 def test_each_kind_of_device_has_its_own_table(tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def test_mistakes_give_one_message_and_lose_nothing(tmp_path, capsys):
     assert federate(tmp_path, method="FedAvg") == 0
     before = (tmp_path / "result.json").read_bytes()
     for more, message in [
-        (["--seed", "1"], "another seed"),
+        (["--seed", "1"], "seed is 0 there and 1 here"),
         (["--seed", "-1"], "seed must be"),
         (["--rounds", "1"], "already holds 2 rounds"),
         (["--set", "alpha=1"], "not 'alpha'"),

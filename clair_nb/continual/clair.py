@@ -173,7 +173,7 @@ class _Gaussian(GradientLearner):
     def _advice(self) -> str:
         return _too_wide(self.net) or super()._advice()
 
-# %% ../../nbs/2_clair/80_clair.ipynb #634a0d8b
+# %% ../../nbs/2_clair/80_clair.ipynb #c565c2f3
 @dataclass(kw_only=True)
 class _Variational(_Gaussian):
     variance: float = _setting(1e-3, plain=1e-6)  # of every weight, at the start
@@ -197,6 +197,10 @@ class _Variational(_Gaussian):
         if len(shape) == 1:
             return nn.Sequential(Linear(shape[0], 100, **gaussian), ReLU(), Linear(100, outputs, **gaussian))
         return Fused(*paper_network(shape, outputs, **gaussian))
+
+    @property
+    def _wants_sites(self) -> bool:  # type: ignore[override]
+        return not self.pretrained
 
     @property
     def _has_past(self) -> bool:

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['Learner', 'GradientLearner']
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #24d845e9
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #4318a40e
 import copy
+import inspect
 import json
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -23,12 +26,14 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from .scenarios import Problem, Task
+from ..convert.protecting import protect
+from ..convert.remembering import as_sites, load_site
 from ..core._batches import Inputs, class_logits, classes_last, logits_of, widen
-from ..core._checks import POSITIVE, Limit, Positive, check_settings
+from ..core._checks import POSITIVE, Limit, NotNegative, Positive, check_settings
 from ..core._graphs import graphed
 from ..core._lazy_rows import stacked
 from ..core._modes import evaluating, no_autocast, no_denormals, training
-from ..core._probes import head_of, holding, own_network, succeeds
+from ..core._probes import head_of, holding, looks_trained, own_network, succeeds
 from ..core._progress import progress_bar
 from ..core._user_code import without_addresses
 from ..core.devices import seeded
@@ -37,8 +42,9 @@ from ..propagation._fused import Fused
 from ..propagation.networks import deterministic_network
 from ..propagation.prediction import Prediction
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #0f7a954f
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #4ae6cf38
 _Trials = Mapping[str, tuple[Any, ...]]
+_OPTIONAL, _STRENGTH = {"optional": True}, inspect.signature(protect).parameters["strength"].default
 _CLIP = Limit("a positive number, or infinite", lambda value: value > 0)
 
 
@@ -138,15 +144,16 @@ class Learner(ABC):
     def settings(self) -> dict[str, Any]:
         "The fields, as JSON. One that is marked `optional` is left out while it has its default."
         return {
-            field.name: _as_json(field.name, value)
-            for field in fields(self)
-            for value in [getattr(self, field.name)]
-            if not (field.metadata.get("optional") and value == field.default)
+            each.name: _as_json(each.name, value)
+            for each in fields(self)
+            for value in [getattr(self, each.name)]
+            if not (each.metadata.get("optional") and value == each.default)
         }
 
     def state_dict(self) -> dict[str, Tensor]:
         "All of `kept`, any module on `self`, and the tensors and numbers under its public names."
-        state = {name: value for name, value in self.kept.items() if isinstance(value, Tensor)}
+        free = (name for name in self.kept if name.partition(".")[0] not in ("net", "tasks", "kept", "self"))
+        state = {name: self.kept[name] for name in free if isinstance(self.kept[name], Tensor)}
         net: Any = getattr(self, "net", None) if "net" in self._apart else None
         parts = {id(part) for part in (*net.modules(), *net.parameters())} if net is not None else set()
         layout: dict[str, dict[str, Any]] = {"kept": {}, "self": {}}
@@ -155,7 +162,7 @@ class Learner(ABC):
                 layout["kept"][name] = _flatten(self.kept[name], f"kept.{name}", state, parts)
             except TypeError as error:
                 raise ValueError(f"kept[{name!r}] holds {error}, which cannot be checkpointed.") from None
-        for name in sorted(vars(self).keys() - self._apart - {field.name for field in fields(self)}):
+        for name in sorted(vars(self).keys() - self._apart - {each.name for each in fields(self)}):
             value, tensors = getattr(self, name), dict[str, Tensor]()
             if name[0] != "_" or any(isinstance(leaf, nn.Module) for leaf in tree_leaves(value)):
                 with suppress(TypeError):  # an optimiser, a logger, a task: nothing that was learnt
@@ -175,7 +182,7 @@ class Learner(ABC):
 
     def _starting_point(self) -> list[Any]:
         "What a run starts from. The task loop knows it by the weights that it finds here."
-        return [getattr(self, field.name) for field in fields(self)]
+        return [getattr(self, each.name) for each in fields(self)]
 
     def _tell(self, event: dict[str, Any]) -> None:
         "The task loop puts its callback here."
@@ -199,7 +206,7 @@ def _require_finite(total: Tensor, where: str) -> None:
             "Lower the learning rate, or check the scale of the inputs."
         )
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #b797be40
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #344ec941
 def _survey(learner: "GradientLearner", x: Tensor, y: Tensor, seen: Tensor) -> dict[Tensor, Tensor]:
     "Look at the network before a task. Returns the idle heads, and notes a head that is new to training."
     run = partial(learner._scores, learner.problem.prepare(x[:32]))
@@ -229,6 +236,14 @@ def _suggesting_as_is(learner: "GradientLearner") -> Iterator[None]:
         raise
 
 
+def _protecting(learner: "GradientLearner", optimizer: Optimizer) -> AbstractContextManager[object]:
+    if not learner.sites:
+        return nullcontext()
+    net = learner.net.plain if isinstance(learner.net, Followed) else learner.net
+    variances = [name for name, _ in net.named_parameters() if name.endswith("log_variance")]
+    return protect(net, optimizer, as_sites(learner.sites), learner.site_strength, free=variances)
+
+
 def _batch_sizes(learner: "GradientLearner", x: Tensor, y: Tensor) -> list[int]:
     sizes = [len(part) for part in y.split(learner.batch_size)]
     if len(sizes) > 1 and sizes[-1] == 1 < learner.batch_size:
@@ -237,7 +252,7 @@ def _batch_sizes(learner: "GradientLearner", x: Tensor, y: Tensor) -> list[int]:
                 return [*sizes[:-2], sizes[-2] + 1]
     return sizes
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #98978449
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #364f1961
 @dataclass(kw_only=True)
 class GradientLearner(Learner):
     "Trains a network on each task in turn."
@@ -250,12 +265,23 @@ class GradientLearner(Learner):
     weight_decay: float = 0.0
     clip: Annotated[float, _CLIP] = 1.0  # the largest norm of a gradient
     network: nn.Module | Callable | None = None  # yours, or a function that builds it
+    sites: Sequence | str | None = field(default=None, metadata=_OPTIONAL)  # from `remember`, or their files
+    site_strength: NotNegative = field(default=_STRENGTH, metadata=_OPTIONAL)  # `protect`'s `strength`
 
+    _wants_sites: ClassVar[bool] = True  # would a trained network lose more than its user expects?
     _recordable: ClassVar[bool] = False  # is `step` fit to be a CUDA graph?
     _apart: ClassVar[set[str]] = Learner._apart | {"net", "trained", "tasks"}
 
     def __post_init__(self) -> None:
         check_settings(self)
+        if self.sites is not None:
+            given = self.sites if isinstance(self.sites, list | tuple) else [self.sites]
+            self.sites = as_sites(load_site(s) if isinstance(s, str | Path) else s for s in given)
+
+    def settings(self) -> dict[str, Any]:
+        found = {name: value for name, value in super().settings().items() if name != "sites"}
+        sites = " ".join(site.checksum[:12] for site in as_sites(self.sites or ()))
+        return found | ({"sites": sites} if sites else {})
 
     def start(
         self, problem: Problem, seed: int = 0, device: str | torch.device = "cpu", progress: bool = False
@@ -270,6 +296,13 @@ class GradientLearner(Learner):
             entrance = self.net.plain if isinstance(self.net, Followed) else self.net
             entrance.register_forward_pre_hook(Inputs(problem.keys), with_kwargs=True)
         self.trained = [p for p in self.net.parameters() if p.requires_grad]
+        if self.sites is None and self._wants_sites and looks_trained(self.net):
+            warnings.warn(
+                f"This network seems trained, but {type(self).__name__} protects only the tasks that it "
+                "learns itself. To keep what the network knows, pass sites=[remember(network, old_inputs)]. "
+                "If that may go, pass sites=[].",
+                stacklevel=3,
+            )
         self.tasks = 0
         self._new_head: dict[Tensor, Tensor] = {}
         # Row c is added to the logits of an example of class c: 0 for c's rivals, -inf for the other outputs.
@@ -290,7 +323,8 @@ class GradientLearner(Learner):
             x, y = self.examples(task)
             idle = _survey(self, x, y, seen)
             with (
-                holding(idle, optimizer := self.optimizer(len(y))),
+                _protecting(self, optimizer := self.optimizer(len(y))),
+                holding(idle, optimizer),
                 _suggesting_as_is(self),
                 training(self.net),
             ):
@@ -303,7 +337,7 @@ class GradientLearner(Learner):
         sizes = _batch_sizes(self, x, y)
         steps, step = self.epochs * len(sizes), 0
         rates = [group["lr"] for group in optimizer.param_groups]
-        recordable = self._recordable and self.network is None
+        recordable = self._recordable and self.network is None and not self.sites
         update = graphed(self.step, self.batch_size, self.device) if recordable else self.step
         with progress_bar(
             None, self.progress, fleeting=True, total=steps, desc=f"task {self.tasks + 1}"

@@ -45,7 +45,7 @@ class _Memory(GradientLearner):
         self.kept |= {f"x.{self.tasks}": task.x[rows], f"y.{self.tasks}": task.y[rows]}
         super().consolidate(task)
 
-# %% ../../nbs/3_sites/54_memory.ipynb #9c49b21b
+# %% ../../nbs/3_sites/54_memory.ipynb #054e4b7d
 @dataclass(kw_only=True)
 class Replay(_Memory):
     "Train on the new task and on stored examples of the old ones."
@@ -65,6 +65,7 @@ class Replay(_Memory):
 class FineTune(GradientLearner):
     "No protection against forgetting."
 
+    _wants_sites: ClassVar = False
     tunable: ClassVar[_Trials] = {"weight_decay": (0.0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)}
 
 
@@ -75,6 +76,7 @@ class Joint(Replay):
     memory: int | None = None
     repeats: Count = 1
 
+    _wants_sites: ClassVar = False
     tunable: ClassVar[_Trials] = FineTune.tunable
 
 # %% ../../nbs/3_sites/54_memory.ipynb #6fa038e9

@@ -46,7 +46,7 @@ class ClassSums(NamedTuple):
     means: Tensor  # (k, d)
     scatter: Tensor  # (d, d), of each row about its class's mean
 
-# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #2a9db5ba
+# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #bddda6d9
 class NetworkSite:
     "What `remember` keeps of a network's inputs. It holds no weights and no examples."
 
@@ -73,13 +73,17 @@ class NetworkSite:
         "The size of its tensors."
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
+    @property
+    def checksum(self) -> str:
+        "Of its whole contents, and so the same once it is saved and loaded."
+        return _checksum(self._document, self._tensors)
+
     def save(
         self,
         path: str | Path,  # by convention it ends in `.safetensors`
     ) -> None:
         "Write one file, which replaces `path` only once it is whole."
-        checksum = _checksum(self._document, self._tensors)
-        write_tensors(path, self._tensors, self._document | {"checksum": checksum}, "site", _FORMAT)
+        write_tensors(path, self._tensors, self._document | {"checksum": self.checksum}, "site", _FORMAT)
 
     def __repr__(self) -> str:
         classes = f", {len(self._tensors['classes'])} classes" if "classes" in self._tensors else ""

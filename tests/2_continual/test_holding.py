@@ -37,6 +37,7 @@ class Distil(GradientLearner):
         self.teachers.append(copy.deepcopy(self.net).eval().requires_grad_(False))
         self._body = copy.deepcopy(self.net[0]).eval()
         self.kept["last"] = {"net": self.teachers[-1], 7: (task.x.mean(0), np.float32(0.5), "text")}
+        self.kept["net.1.bias"] = self.head.bias.detach() + 1  # a name that the checkpoint also uses
         self.weight, self.centre = 1 + self.tasks, task.x.mean(0).numpy()
 
     def loss(self, x, y):

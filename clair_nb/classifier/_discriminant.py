@@ -72,18 +72,36 @@ def _fit(t: np.ndarray, e: np.ndarray, unexplained: float, shrinkages: np.ndarra
     r = shrinkages[:, None] / (t + shrinkages[:, None])
     return unexplained + r**2 @ e, 1 + (1 - r).sum(axis=1)
 
-# %% ../../nbs/6_data/18_discriminant.ipynb #334b736f
-def _gcv(rss: np.ndarray, df: np.ndarray, n: float) -> np.ndarray:
-    free = 1 - df / n - (df / n) ** 3 / 4
-    return np.where(free > 0, rss / n / free.clip(1e-9) ** 2, np.inf)
+# %% ../../nbs/6_data/18_discriminant.ipynb #c6dd3cef
+def _gcv(rss: np.ndarray, df: np.ndarray, n: float, margin: float = 0) -> np.ndarray:
+    free = 1 - df / n - margin * (df / n) ** 3
+    return np.where(free > 1e-9, rss / n / free.clip(1e-9) ** 2, np.inf)
+
+
+def _has_twins(e: np.ndarray, unexplained: float, n: int) -> bool:
+    "Do the weakest directions hold under a tenth as much of the labels as those next to them?"
+    flat = max(n - 1 - len(e), 0)  # directions of no variance come first, and share what is unexplained
+    held = np.r_[0, np.full(flat, unexplained / max(flat, 1)), e].cumsum()
+    j, window = np.arange(1, n // 4 + 1), max(n // 5, 1)
+    return bool((held[j] / j <= 0.1 * (held[j + window] - held[j]) / window + 1e-6).any())
+
+
+def _validated(
+    t: np.ndarray, e: np.ndarray, unexplained: float, n: float, grid: np.ndarray
+) -> tuple[float, float]:
+    "The least GCV of `n` distinct rows, and the largest shrinkage that comes near it."
+    plain, wary = (_gcv(*_fit(t, e, unexplained, grid), n, margin) for margin in (0, 0.25))
+    bold, safe = (np.flatnonzero(each <= each.min() * (1 + 1 / n) + 1e-12)[-1] for each in (plain, wary))
+    trusted = plain[bold] < 0.9 * plain[safe] and not _has_twins(e, unexplained, round(n))
+    return (plain.min(), grid[bold]) if trusted else (wary.min(), grid[safe])
 
 
 def _worth(statistics: ClassStatistics, problem: _Problem, distinct: float, rank: float = np.inf) -> float:
     "What one row counts for, given an estimate of the `distinct` rows, and the `rank` if it fits them all."
     n, mean = statistics.counts.sum(), statistics.mean[problem.used]
     amounts = (np.abs(problem.spread**2 - mean * (1 - mean)) > 1e-9 * problem.spread**2).sum()
-    m = rank + 1 if rank < 0.9 * amounts else distinct
-    return float(m / n) if amounts >= 16 and m < min(0.95 * n, 10 * amounts) else 1.0
+    m = rank + 1 if rank < 0.9 * amounts else distinct if distinct < 0.95 * n else n
+    return float(m / n) if amounts >= 16 and m < min(n, 10 * amounts) else 1.0
 
 # %% ../../nbs/6_data/18_discriminant.ipynb #d5c661d5
 def by_gaps(x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -273,7 +291,7 @@ def solve(
     model = cooled if width >= 32 or len(counts) > 10 else plain
     return replace(model, bounds=_bounds(statistics, problem, cooled.t < 1)) if standardise else model
 
-# %% ../../nbs/6_data/18_discriminant.ipynb #172914da
+# %% ../../nbs/6_data/18_discriminant.ipynb #375d9acd
 _SHRINKAGES = np.logspace(-8, 2, 41)
 WIDE = 128
 
@@ -301,10 +319,9 @@ def tune(
     for standardise in (True, False) if table and wide else (table,):
         t, e, unexplained = _spectrum(counts, problem := _prepare(statistics, standardise))
         worth = _worth(statistics, problem, distinct, len(t) if unexplained < 1e-6 * n else np.inf)
-        errors = _gcv(*_fit(t, e, unexplained, grid), m := worth * n) * worth
-        chosen = grid[errors <= errors.min() * (1 + 1 / m) + 1e-12][-1]
+        error, chosen = _validated(t, e, unexplained, m := worth * n, grid)
         if m - len(counts) >= 3 * len(problem.used) and problem.means.any():
             ratio = _signal_to_noise(worth * counts, problem._replace(scatter=worth * problem.scatter), grid)
             chosen = min(chosen, grid[ratio >= 0.99 * ratio.max()][-1])
-        choices.append((errors.min(), float(chosen), standardise, worth))
+        choices.append((error * worth, float(chosen), standardise, worth))
     return min(choices)[1:]

@@ -6,7 +6,7 @@
 __all__ = ['BUCKETS', 'UNNAMED', 'row_hashes', 'fingerprint_of', 'Lesson', 'tally_of', 'share_rows', 'sharing', 'distinct_rows',
            'joined', 'schema_of', 'check_count', 'union', 'with_roles']
 
-# %% ../../nbs/9_internals/5_classifier/55_lessons.ipynb #42c1ff33
+# %% ../../nbs/9_internals/5_classifier/55_lessons.ipynb #2883438b
 import hashlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 
 from ._mixture import Clusters
-from ._rare_values import veil
+from ._rare_values import Dropped, veil
 from ._tables import Schema, Table, category, clean, option
 from .class_statistics import ClassStatistics, Feature, pool
 
-# %% ../../nbs/9_internals/5_classifier/55_lessons.ipynb #f78aea1e
+# %% ../../nbs/9_internals/5_classifier/55_lessons.ipynb #87df81ea
 def row_hashes(rows: Iterable[bytes], labels: Iterable[Any]) -> list[int]:
     spelt = (ascii(label if isinstance(label, str) else int(label)).encode() for label in labels)
     hashes = (hashlib.sha256(label + b"\0" + row).digest() for row, label in zip(rows, spelt, strict=True))
@@ -46,16 +46,25 @@ class Lesson:
     clusters: tuple[Clusters, ...] = ()  # for curved boundaries: one for each lesson inside this one
     rows: np.ndarray | None = None  # a sorted 64-bit hash of each row, if they were asked for
     tally: np.ndarray | None = None  # how many rows' hashes fall in each bucket; formats 1 and 2 have none
-    hosts: Mapping[str, str | None] = field(default_factory=dict)  # as `veil` gives; None if its parts differ
+    hosts: Mapping[str, Dropped | None] = field(default_factory=dict)  # None if its parts differ
     whole: "Lesson | None" = None  # with its rare values, while `partial_fit` grows it; never stored
 
     @property
     def contents(self) -> frozenset[int]:
         return self.parts | {self.fingerprint}
 
+    @property
+    def tag(self) -> str:
+        return f"-{self.fingerprint % 16**6:06x}"
+
+    @property
+    def coded(self) -> list[Feature]:
+        "The features that a table gives, which the flags of empty cells are not."
+        return [feature for feature in self.statistics.features if feature.kind != "missing"]
+
     def tagged(self) -> "Lesson":
         "Under a name that no other data would get."
-        return replace(self, name=f"{self.name}-{self.fingerprint % 16**6:06x}")
+        return replace(self, name=self.name + self.tag)
 
     def veiled(self) -> "Lesson":
         "Without the categories that are too rare to store."
@@ -64,11 +73,11 @@ class Lesson:
 
     def as_stored(self, table: Table) -> np.ndarray:
         "The features that the rows of `table` have in this lesson's sums, if it holds them."
-        x, features = table.encode(self.statistics.features), self.statistics.features
-        for column, host in self.hosts.items():
-            if host and Feature(column, "category", host) in features:
+        x = table.encode(features := self.coded)
+        for column, lost in self.hosts.items():
+            if lost and lost.host:
                 bare = ~x[:, [feature.column == column for feature in features]].any(axis=1)
-                x[bare, features.index(Feature(column, "category", host))] = 1
+                x[bare, features.index(Feature(column, "category", lost.host))] = 1
         return x
 
 # %% ../../nbs/9_internals/5_classifier/55_lessons.ipynb #b675bd43

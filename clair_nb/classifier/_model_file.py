@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_model', 'read_model', 'locked']
 
-# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #08fe8612
+# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #27ee21da
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ from ._abstention import Calibration
 from ._backbones import Backbone, _networks, digest_of
 from ._lessons import BUCKETS, Lesson, check_count, with_roles
 from ._mixture import Clusters, old_tuning
+from ._rare_values import Dropped
 from ._tables import Schema
 from .class_statistics import ClassStatistics, Feature, _check_size, _numbered
 from ..core.storage import read_tensors, write_tensors
@@ -79,7 +80,7 @@ def write_model(
     document: dict[str, Any] = {"backbone": identity, "lessons": records, **extra}
     write_tensors(path, arrays, document | {"checksum": digest_of(arrays, document)}, "classifier", _FORMAT)
 
-# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #5f7542df
+# %% ../../nbs/9_internals/5_classifier/60_model_file.ipynb #678a09fc
 def _get(record: Mapping[str, Any], at: str, arrays: _Arrays) -> ClassStatistics:
     counts, means, scatter = (arrays[f"{at}.{key}"] for key in ("counts", "means", "scatter"))
     features, labels = record["features"], tuple(record["labels"])
@@ -118,7 +119,7 @@ def _get_lesson(record: Mapping[str, Any], at: str, arrays: _Arrays) -> Lesson:
         tuple(_get_clusters(one, f"{at}.{j}", arrays) for j, one in enumerate(record.get("clusters", ()))),
         arrays.get(f"{at}.rows"),
         tally,
-        record.get("hosts", {}),
+        {column: lost and Dropped(*lost) for column, lost in record.get("hosts", {}).items()},
     )
 
 

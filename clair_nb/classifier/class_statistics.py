@@ -176,7 +176,7 @@ def pool(parts: Sequence[ClassStatistics]) -> ClassStatistics:
     packed = _smaller(factor) if triangle is None else triangle + pack_triangle(factor.T @ factor)
     return ClassStatistics(tuple(labels), features, counts, means, packed)
 
-# %% ../../nbs/6_data/09_class_statistics.ipynb #8c4c0ea9
+# %% ../../nbs/6_data/09_class_statistics.ipynb #c4ebf776
 def _rows_with(statistics: ClassStatistics, features: Sequence[Feature]) -> np.ndarray:
     "For each of `features`, the rows that hold a number, that lack one, or that are of the category."
     own, n = dict(zip(statistics.features, statistics.mean, strict=True)), statistics.counts.sum()
@@ -186,20 +186,22 @@ def _rows_with(statistics: ClassStatistics, features: Sequence[Feature]) -> np.n
 
 
 def _diagonal(packed: np.ndarray) -> np.ndarray:
-    return (packed**2).sum(axis=0) if packed.ndim == 2 else unpack_triangle(packed).diagonal()
+    return (packed**2).sum(axis=0) if packed.ndim == 2 else unpack_triangle(packed).diagonal().clip(0)
 
 
-def _flat_columns(whole: ClassStatistics, held: np.ndarray, taken: Sequence[np.ndarray]) -> np.ndarray:
+def _flat_columns(
+    whole: ClassStatistics, held: np.ndarray, taken: Sequence[np.ndarray], rough: bool
+) -> np.ndarray:
     "Where no scatter is left once `taken` leaves `held`. Refuses a column in which only rounding is."
     before = np.maximum(_diagonal(whole.packed), _diagonal(held))
     at = np.flatnonzero((_diagonal(held) - sum(map(_diagonal, taken)) <= 1e-7 * before) & (before > 0))
     left = _scatter_rows(held, at) - sum(_scatter_rows(each, at) for each in taken)
     size = np.sqrt(before) + 1e-2 * np.abs(whole.means).max(axis=0) * np.sqrt(whole.counts.sum())
     lost = (np.abs(left) > 1e-12 * np.outer(size[at], size)).any(axis=1) | (before[at] > 1e17)
-    if lost.any():
+    if lost.any() and not rough:
         raise FloatingPointError(
-            f"These rows lie so far out in the column {whole.features[at[lost][0]].column!r} that they "
-            "drowned the digits of the others, so they cannot be subtracted exactly."
+            f"they lie so far out in the column {whole.features[at[lost][0]].column!r} that they "
+            "drowned the digits of the others."
         )
     return np.isin(np.arange(len(before)), at) | (before == 0)
 
@@ -213,20 +215,29 @@ def _swept(
     return np.where(np.ptp(means, axis=0) <= dust, means[0], means)
 
 
-def _less(held: np.ndarray, taken: Sequence[np.ndarray], kept: np.ndarray, flat: np.ndarray) -> np.ndarray:
-    "The packed scatter `held` less those in `taken`, over the `kept` columns."
+def _less(
+    held: np.ndarray, taken: Sequence[np.ndarray], kept: np.ndarray, flat: np.ndarray, rank: int
+) -> np.ndarray:
+    "The packed scatter `held` less those in `taken`, over the `kept` columns and in `rank` directions."
+    scale, basis = np.sqrt(_diagonal(held)) + flat, None
     if any(packed.ndim == 1 for packed in (held, *taken)):
         left = _scatter_rows(held, kept) - sum(_scatter_rows(each, kept) for each in taken)
-        return pack_triangle((left * np.outer(~flat[kept], ~flat))[:, kept])
-    scale = np.sqrt(_diagonal(held)) + flat
-    rows, gone = ((factor * ~flat / scale)[:, kept] for factor in (held, np.vstack(taken)))
-    _, root, basis = np.linalg.svd(rows, full_matrices=False)
-    values, vectors = np.linalg.eigh(np.diag(root**2) - basis @ gone.T @ (gone @ basis.T))
-    real = values > 1e-13 * root.max(initial=0) ** 2
-    return _smaller((vectors[:, real] * np.sqrt(values[real])).T @ basis * (scale * ~flat)[kept])
+        left = (left * np.outer((~flat / scale)[kept], ~flat / scale))[:, kept]
+    else:
+        rows, gone = ((factor * ~flat / scale)[:, kept] for factor in (held, np.vstack(taken)))
+        _, root, basis = np.linalg.svd(rows, full_matrices=False)
+        left = np.diag(root**2) - basis @ gone.T @ (gone @ basis.T)
+    values, vectors = np.linalg.eigh(left)
+    real = (values > 1e-14 * values.max(initial=1)) & (np.arange(len(values)) >= len(values) - rank)
+    factor = (vectors[:, real] * np.sqrt(values[real])).T
+    return _smaller((factor if basis is None else factor @ basis) * (scale * ~flat)[kept])
 
-# %% ../../nbs/6_data/09_class_statistics.ipynb #4f6aca99
-def subtract(whole: ClassStatistics, part: ClassStatistics) -> ClassStatistics:
+# %% ../../nbs/6_data/09_class_statistics.ipynb #4401ac2f
+def subtract(
+    whole: ClassStatistics,
+    part: ClassStatistics,
+    rough: bool = False,  # `part`'s features were computed again, and may differ by rounding
+) -> ClassStatistics:
     "The statistics of the rows of `whole` that stay when some of them, which `part` summarises, leave."
     features, own = whole.features, dict(zip(part.features, part.mean, strict=True))
     leaving = _rows_with(part, features)
@@ -245,9 +256,10 @@ def subtract(whole: ClassStatistics, part: ClassStatistics) -> ClassStatistics:
     gone = [taken, np.sqrt(n * m / (n - m).clip(1)) * gap]
 
     kept = np.array([staying[f] > 0 and staying.get(Feature(f.column), 1) > 0 for f in features])
-    flat, left = _flat_columns(whole, held, gone), counts > 0
+    flat, left = _flat_columns(whole, held, gone, rough), counts > 0
     means = _swept(
         means[left], counts[left], features, flat * 1e-12 * np.abs(np.vstack([mu, nu])).max(axis=0)
     )
     labels, features = tuple(compress(whole.labels, left)), tuple(compress(features, kept))
-    return ClassStatistics(labels, features, counts[left], means[:, kept], _less(held, gone, kept, flat))
+    packed = _less(held, gone, kept, flat, counts.sum() - len(labels))
+    return ClassStatistics(labels, features, counts[left], means[:, kept], packed)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ContinualClassifier']
 
-# %% ../../nbs/6_data/45_estimator.ipynb #f85a361e
+# %% ../../nbs/6_data/45_estimator.ipynb #579fa3b5
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +21,7 @@ from sklearn.exceptions import NotFittedError
 from ._abstention import Calibration
 from ._backbones import Backbone, canonical, is_module
 from ._columns import as_labels, check_spellings
+from ._erasing import erased
 from ._export import check_exportable, write_onnx
 from ._lessons import UNNAMED, Lesson, check_count, joined, sharing, tally_of, union
 from clair_nb.classifier._model import (
@@ -31,7 +32,7 @@ from clair_nb.classifier._model import (
     scan,
 )
 from ._model_file import read_model, write_model
-from ._study import NothingNew, study
+from ._study import NothingNew, labelled_rows, study
 from ._tables import some_of
 from .class_statistics import _check_size
 from ..core._checks import COUNT, POSITIVE, Limit, check_settings, one_of, require
@@ -54,7 +55,7 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #303df289
+# %% ../../nbs/6_data/45_estimator.ipynb #b17a74c3
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
@@ -88,7 +89,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         name: str | None = None,  # by default made from the data
         *,
         replace: bool = False,  # take the place of the lesson called `name`, if there is one
-        new_only: bool = False,  # pass over rows that were learnt with `new_only` before
+        new_only: bool = False,  # keep a key of each row, to pass over rows learnt so before, and for `erase`
         repeats: bool = False,  # learn rows though the model seems to have many of them
         jobs: int = 1,  # processes that share the batches
         ray_address: str | None = None,  # a Ray cluster to use in their place
@@ -235,6 +236,15 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         "Remove a lesson, and with it any class or category that it alone had."
         return self._shrink(self._current().without([name]))
 
+    def erase(
+        self,
+        X: Any,  # the rows to remove, as they were learnt, in any form that `learn` takes
+        y: Any = None,  # the labels that they were learnt with, unless `X` holds them
+    ) -> Self:
+        "Remove rows as if they had never been learnt. Their lessons must have been learnt with `new_only`."
+        model, backbone = self._fitted()
+        return self._shrink(erased(model, list(labelled_rows(model, self._ready(model, backbone), X, y))))
+
     def seal(self, names: Sequence[str], name: str) -> Self:
         "Add the lessons `names` into one called `name`. They can then only be forgotten together."
         require(_NAME, name=name)
@@ -246,6 +256,12 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"There is already a lesson called {name!r}. Pick another name.")
         chosen = [lesson for lesson in model.lessons if lesson.name in names]
         sealed = joined(name, chosen, frozenset().union(*(lesson.contents for lesson in chosen)))
+        if sealed.rows is not None and None in sealed.hosts.values():
+            warnings.warn(
+                f"These lessons dropped rare values of {some_of([*sealed.hosts])}, so rows can no longer be "
+                f"erased from {name!r}.",
+                stacklevel=2,
+            )
         lessons = [sealed if old is chosen[0] else old for old in model.lessons if old not in chosen[1:]]
         return self._become(Model(model.backbone, lessons), same_answers=True)
 
@@ -409,8 +425,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
                 else "The model is not calibrated."
             )
             raise ValueError(
-                f"{state} Calibrate it on held-out data, and again after learning, merging, forgetting or "
-                "a new setting, which make a calibration stale."
+                f"{state} Calibrate it on held-out data, and again after learning, merging, forgetting, "
+                "erasing or a new setting, which make a calibration stale."
             )
         return self._calibration
 

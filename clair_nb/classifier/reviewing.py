@@ -5,39 +5,27 @@
 # %% auto #0
 __all__ = ['review']
 
-# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #22005536
+# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #b6b99f15
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ._backbones import Backbone
-from ._columns import as_labels
-from ._lessons import Lesson, row_hashes
-from ._model import Model, _as_table, _through, _with_progress, digest_batch, lesson_from
+from ._lessons import Lesson
+from ._model import Model, digest_batch, lesson_from
 from ._sources import Source
-from ._study import row_keys, take
-from ._tables import Table, from_numbers
+from ._study import Rows, labelled_rows, take
 from .estimator import ContinualClassifier
 from .report import input_name
 from ..core._checks import COUNT, require
 
-# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #5367fad0
+# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #2673f384
 _FOLDS = 5
-
-
-class _Rows(NamedTuple):
-    "One labelled batch, past the backbone."
-
-    names: list[dict[str, Any]]
-    table: Table
-    labels: np.ndarray
-    hashes: list[int]
-    keys: list[int]
 
 
 def _names(inputs: Any, before: int) -> list[dict[str, Any]]:
@@ -47,23 +35,7 @@ def _names(inputs: Any, before: int) -> list[dict[str, Any]]:
     ]
 
 
-def _read(classifier: ContinualClassifier, X: Any, y: Any) -> Iterator[_Rows]:
-    model, backbone = classifier._fitted()
-    source, backbone = model.open(X, y, labelled=True), classifier._ready(model, backbone)
-    keyed = any(lesson.rows is not None for lesson in model.lessons)
-    for before, inputs, raw in _with_progress(source):
-        assert raw is not None
-        labels = as_labels(raw, model.labels, source.from_file)
-        table, rows = _as_table(inputs, backbone, model.schema, before), list[bytes]()
-        keys = row_keys(inputs, table, labels) if keyed else []
-        if backbone.name == "none" and table is not None:
-            rows += table.row_bytes()
-        else:
-            table = from_numbers(_through(backbone, inputs, table, model, rows))
-        yield _Rows(_names(inputs, before), table, labels, row_hashes(rows, labels), keys)
-
-
-def _others(model: Model, data: Sequence[_Rows]) -> list[Lesson]:
+def _others(model: Model, data: Sequence[Rows]) -> list[Lesson]:
     "The lessons that `data` is not known to hold."
     fingerprint = sum(sum(rows.hashes) for rows in data) % 2**256
     if fingerprint == sum(lesson.fingerprint for lesson in model.lessons) % 2**256:
@@ -97,8 +69,8 @@ def _verdicts(judge: ContinualClassifier, p: np.ndarray, labels: Any = None) -> 
             verdict = {"label": labels[i], "probability": given} | verdict
         yield verdict
 
-# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #79f7bef6
-def _judged(classifier: ContinualClassifier, data: Sequence[_Rows]) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/9_internals/5_classifier/80_reviewing.ipynb #42606c55
+def _judged(classifier: ContinualClassifier, data: Sequence[Rows]) -> Iterator[dict[str, Any]]:
     "Each row, as a model that has not learnt it sees it."
     others = _others(classifier._model, data)
     count = _FOLDS if len(others) < len(classifier._model.lessons) else 1
@@ -136,6 +108,7 @@ def review(
     if labelled is None:
         labelled = y is not None or classifier._fitted()[0].open(X, None, labelled=False).holds_labels
     if labelled:
-        data = list(_read(classifier, X, y))
+        model, backbone = classifier._fitted()
+        data = list(labelled_rows(model, classifier._ready(model, backbone), X, y, _names))
         return heapq.nsmallest(top, _judged(classifier, data), key=itemgetter("probability"))
     return heapq.nsmallest(top, _guessed(classifier, X), key=itemgetter("predicted_probability"))

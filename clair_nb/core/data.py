@@ -211,12 +211,16 @@ def load_images(name: str, data_dir: str | Path | None = None) -> Images:
         )
     return _load_idx(_data_root(data_dir), _FOLDERS[name])
 
-# %% ../../nbs/9_internals/1_core/35_data.ipynb #f985e9cd
+# %% ../../nbs/9_internals/1_core/35_data.ipynb #926b244e
 _UCI = "stedy/Machine-Learning-with-R-datasets/master"
 _CSV_FOLDERS = {
     **{f"tables/{name}.csv": _UCI for name in ("letterdata", "credit", "mushrooms")},
     **{f"tables/{name}.csv": "mwaskom/seaborn-data/master" for name in ("diamonds", "titanic")},
-    **{f"tables/{name}.csv": "jbrownlee/Datasets/master" for name in ("phoneme", "winequality-white")},
+    **{
+        f"tables/{name}.csv": "jbrownlee/Datasets/master"
+        for name in ("phoneme", "winequality-white", "adult-train", "mammography")
+    },
+    "tables/UCI_Credit_Card.csv": "manu4xever/UCI_credit_card/master",
     **{
         f"banking77/{name}.csv": "PolyAI-LDN/task-specific-datasets/master/banking_data"
         for name in ("train", "test")

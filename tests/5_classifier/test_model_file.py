@@ -167,3 +167,23 @@ def test_format_2_files_still_open():
     assert clf.predict(rows[:2]).tolist() == ["inner", "outer"]
     assert clf.unfamiliar(rows).tolist() == [False, False, True]
     assert clf._model.lessons[0].rows.tolist() == list(range(80))
+
+
+@pytest.mark.parametrize(
+    ("name", "inner"), [("table", [0.342912, 0.342513, 0.341803]), ("curved", [0.976501, 0.074504, 0.040117])]
+)
+def test_format_3_files_still_open(name, inner):
+    """Two calibrated rings, with an identifier, a gap and one rare shop. The linear one has keys."""
+    clf = ContinualClassifier.load(Path(__file__).parents[1] / f"fixtures/classifier-{name}-v3.clair")
+    rows = pd.DataFrame({"u": [1.0, -3.0, 30.0], "v": [0.0, 0.0, np.nan], "shop": "North", "zip": "007"})
+    np.testing.assert_allclose(clf.predict_proba(rows)[:, 0], inner, atol=1e-6)
+    assert clf.unfamiliar(rows).tolist() == [False, False, True]
+    assert clf.predict_set(rows)[1].tolist() == [False, True]
+    assert clf._model.schema.roles["id"] == "unused"
+    assert [lesson.tally.sum() for lesson in clf._model.lessons] == ([50, 30] if name == "table" else [90])
+    if name == "table":
+        assert (clf.priors, clf._model.schema.kept) == ({"inner": 1, "outer": 2}, {"zip"})
+        rare = pd.DataFrame({"id": [1004], "u": -0.689, "v": -0.798, "shop": "pier", "zip": "007"})
+        with pytest.warns(UserWarning):
+            assert clf.erase(rare, ["inner"]).lessons_["may"] == {"inner": 24, "outer": 25}
+        assert not clf._model.lessons[0].hosts

@@ -54,6 +54,21 @@ def test_abstaining_agrees_with_the_library(run, table):
     run("predict m.clair test.csv --abstain", error="stale")
 
 
+def test_candidates_can_be_split_again_whatever_the_labels(run):
+    rng = np.random.default_rng(0)
+    for name in "train.csv", "held.csv":
+        y = rng.choice(["a", "b", "a|b", 'say "a"'], 200)
+        table = pd.DataFrame({"x": rng.normal(size=200) + 20 * (y == "a|b"), "label": y})
+        table.to_csv(name, index=False)
+    run("learn m.clair train.csv")
+    run("calibrate m.clair held.csv")
+    cells = [
+        row["candidates"] for row in csv.DictReader(io.StringIO(run("predict m.clair held.csv --abstain")))
+    ]
+    meant = [row["candidates"] for row in run("predict m.clair held.csv --abstain --json")]
+    assert list(csv.reader(cells, delimiter="|")) == meant and ["a|b"] in meant
+
+
 @pytest.mark.parametrize("boundary", ["linear", "curved"])
 def test_predict_uses_the_saved_settings(run, table, boundary):
     clf = ContinualClassifier(priors={"ant": 5, "bee": 1, "cat": 2}, shrinkage=0.5, boundary=boundary)

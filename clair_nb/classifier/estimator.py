@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['ContinualClassifier']
 
-# %% ../../nbs/6_data/45_estimator.ipynb #579fa3b5
+# %% ../../nbs/6_data/45_estimator.ipynb #99096f67
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace as changed
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -55,12 +55,13 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #b17a74c3
+# %% ../../nbs/6_data/45_estimator.ipynb #0e2f7e1d
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
-    _limits = {"shrinkage": _SHRINKAGE, "priors": _PRIORS, "boundary": one_of("linear", "curved")}
-    boundary = "linear"
+    priors: Annotated[str | Mapping[Any, float], _PRIORS]
+    shrinkage: Annotated[float | None, _SHRINKAGE]
+    boundary: Annotated[str, one_of("linear", "curved")] = "linear"
     keep: Sequence[str] = ()
     _calibration: Calibration | None = None
     _stale = False  # there was one, before the lessons changed

@@ -227,14 +227,14 @@ class _Variational(_Gaussian):
             add_curvature(self.net, _curvature(self, task), self.curvature_weight)
         super().consolidate(task)
 
-# %% ../../nbs/2_clair/80_clair.ipynb #f439377d
+# %% ../../nbs/2_clair/80_clair.ipynb #f9a1ecce
 @dataclass(kw_only=True)
 class PlaCLAIR(_Variational):
     "Moment propagation and the ELBO of Equation 1."
 
     likelihood: _Likelihood = _setting("gaussian", curvature="categorical")  # Equation 3, or "categorical"
     floor: NotNegative = 1e-2
-    covariance: Annotated[str, one_of("diagonal", "full")] = "diagonal"  # of the activations
+    covariance: Annotated[str, one_of("diagonal", "full")] = "diagonal"  # or "full"
     correlations: bool = _setting(True, optional=True)  # keep them when any other network predicts
 
     tunable: ClassVar[_Trials] = {"kl_weight": (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)}

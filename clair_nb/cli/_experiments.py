@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# %% ../../nbs/8_look_up/10_experiment_commands.ipynb #df70387b
+# %% ../../nbs/8_look_up/10_experiment_commands.ipynb #a3ed9f99
 _METHODS = (
     *("placlair", "adaclair", "masclair", "ewc", "bbb", "vcl", "finetune", "laplace-propagation", "rwalk"),
-    *("ivon", "exact", "exact-wide", "icarl", "gem", "replay", "adaclair-replay", "joint"),
+    *("kronecker", "ivon", "exact", "exact-wide", "icarl", "gem", "replay", "adaclair-replay", "joint"),
     *("rcl-cpb", "rcl-cpb-replay", "si", "lwf", "derpp", "l2p"),
 )
 _BENCHMARKS = [

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['KroneckerLearner']
 
-# %% ../../nbs/3_sites/32_kronecker.ipynb #8157b4a8
-from collections.abc import Mapping
+# %% ../../nbs/3_sites/32_kronecker.ipynb #b9671c7b
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .learners import _Trials
 from .quadratic import _flat, _Penalised
@@ -21,7 +21,7 @@ from .scenarios import Task
 from ..core._checks import Count, NotNegative
 from ..sites import Blocks, Diagonal, Full, Kronecker, LowRank, Precision, Site, curvature
 
-# %% ../../nbs/3_sites/32_kronecker.ipynb #5bb32b82
+# %% ../../nbs/3_sites/32_kronecker.ipynb #1703a690
 _FIELDS: dict[Any, tuple[str, ...]] = {
     Diagonal: ("values",),
     Full: ("matrix",),
@@ -45,37 +45,53 @@ def _restored(kept: Mapping[str, Tensor], key: str) -> Precision:
             return kind(*(kept[f"{key}/{field}"] for field in fields))
     return Kronecker(_restored(kept, f"{key}/left"), _restored(kept, f"{key}/right"))
 
-# %% ../../nbs/3_sites/32_kronecker.ipynb #12f42cec
+
+class _Logits(nn.Module):
+    "A learner's logits. Packed tokens come apart by name, so that `curvature` sees their attention mask."
+
+    def __init__(self, net: nn.Module, scores: Callable[[Tensor], Tensor], keys: tuple[str, ...]) -> None:
+        super().__init__()
+        self.net, self.scores, self.keys = net, scores, keys
+
+    def batch(self, x: Tensor) -> Any:
+        return dict(zip(self.keys, x.unbind(1), strict=True)) if self.keys else x
+
+    def forward(self, x: Any) -> Tensor:
+        return self.scores(torch.stack([x[key] for key in self.keys], 1) if self.keys else x)
+
+# %% ../../nbs/3_sites/32_kronecker.ipynb #592c3569
+def _with_exact_traces(model: nn.Module, batches: list[Any], rank: int | None, **options: Any) -> Blocks:
+    "The Kronecker curvature, each block scaled to the trace of the block that it stands for."
+    exact = curvature(model, batches, **options)
+    blocks = dict(curvature(model, batches, structure="kronecker", rank=rank, **options))
+    for name, block in blocks.items():
+        if trace := block.diagonal().sum().item():
+            blocks[name] = block * (exact[name].diagonal().sum().item() / trace)
+    return Blocks(blocks)
+
+
 @dataclass(kw_only=True)
 class KroneckerLearner(_Penalised):
     "Trains every weight, and keeps one Kronecker site for each finished task."
 
-    strength: NotNegative = 10.0  # the weight of the penalty that stands in for old tasks
+    strength: NotNegative = 1.0  # the weight of the penalty that stands in for old tasks
     rank: Count = 128  # directions kept of each wide factor
     curvature_examples: Count = 1024  # drawn at random from the task, to estimate the factors
 
-    tunable: ClassVar[_Trials] = {"strength": (0.3, 1.0, 3.0, 30.0, 100.0, 300.0)}
+    tunable: ClassVar[_Trials] = {"strength": (1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0)}
 
     def _names(self) -> list[str]:
-        return [name for name, p in self.net.named_parameters() if p.requires_grad]
+        return [f"net.{name}" for name, p in self.net.named_parameters() if p.requires_grad]
 
     def consolidate(self, task: Task) -> None:
         x = task.x[torch.randperm(len(task.y))[: self.curvature_examples].to(self.device)]
-        batches = ((self.problem.prepare(part),) for part in x.split(self.batch_size))
-        probes = None if task.outputs.sum() <= 4 else 4
-        H = curvature(
-            self.net,
-            batches,
-            layers=self._names(),
-            structure="kronecker",
-            outputs=task.outputs,
-            probes=probes,
-            rank=self.rank,
-            progress=False,
-        )
+        model = _Logits(self.net, self._scores, self.problem.keys)
+        batches = [model.batch(self.problem.prepare(part)) for part in x.split(self.batch_size)]
+        options = {"layers": self._names(), "likelihood": "gaussian", "outputs": task.outputs}
+        options |= {"probes": None if task.outputs.sum() <= 4 else 4, "progress": False}
         self.kept[f"{self.tasks}/centre"] = _flat(self.trained)
-        for name, block in (H * (1 / len(x))).items():
-            self.kept |= _stored(block, f"{self.tasks}/{name}")
+        for name, block in _with_exact_traces(model, batches, self.rank, **options).items():
+            self.kept |= _stored(block * (1 / len(x)), f"{self.tasks}/{name}")
 
     def _old_tasks(self) -> Site:
         sites = [

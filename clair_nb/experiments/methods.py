@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'make_learner', 'run_benchmark']
 
-# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #b8b3f450
+# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #afd95b69
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import clair_nb
 from ..continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
 from ..continual.derpp import DERpp
+from ..continual.kronecker import KroneckerLearner
 from ..continual.l2p import L2P
 from ..continual.learners import Learner
 from ..continual.lwf import LwF
@@ -49,7 +50,7 @@ class _RCLCPBWithReplay(Replay, RCLCPB):
 
     memory: int | None = 200
 
-# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #9851dc81
+# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #e47d1e03
 class _Record(NamedTuple):
     title: str
     of: type[Learner] | str  # its class, or the name of the method that it varies
@@ -89,6 +90,7 @@ _RECORDS = {
     "finetune": _Record("fine-tuning", FineTune, (3, 3, 1, 1)),
     "laplace-propagation": _Record("LP", LaplacePropagation),
     "rwalk": _Record("RWalk", RWalk),
+    "kronecker": _Record("Kronecker sites (ours)", KroneckerLearner, (3, 3)),
     "ivon": _Record("IVON", IVONLearner),
     "exact": _Record("exact", Exact, (3, 3, 0, 3)),
     "exact-wide": _Record("exact-wide", ExactWide, ()),

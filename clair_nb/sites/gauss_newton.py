@@ -170,7 +170,7 @@ def _check(structure: str, likelihood: str, outputs: Tensor | None, probes: Any,
     if outputs is not None and outputs.dtype != torch.bool:
         raise ValueError(f"outputs must be a boolean mask over the logits, not of type {outputs.dtype}.")
 
-# %% ../../nbs/3_sites/12_curvature.ipynb #078b15f6
+# %% ../../nbs/3_sites/12_curvature.ipynb #a5e2af36
 def curvature(
     model: nn.Module,  # left unchanged
     batches: Iterable[Any],  # of inputs, of pairs (x, y), or of dicts; labels only say what is padding
@@ -179,13 +179,10 @@ def curvature(
     structure: str = "diagonal",  # or "kronecker", or "full"
     likelihood: str = "categorical",  # or "gaussian", with unit noise
     outputs: Tensor | None = None,  # a mask of the outputs that count
-    probes: int
-    | str
-    | None = "auto",  # random directions a row; None is exact, and "auto" is 4 beyond 20 outputs
+    probes: int | str | None = "auto",  # random directions a row. None is exact; "auto", 4 beyond 20 outputs
     rank: int | None = None,  # keep this many directions of each Kronecker factor, and its diagonal
     progress: bool | None = None,  # whether to show a progress bar; by default on a terminal, for long work
-    watch: Callable[..., None]
-    | None = None,  # called with some rows' outputs, targets, and mask of real positions
+    watch: Callable[..., None] | None = None,  # is shown each pass's outputs, targets and real positions
 ) -> Any:
     "The Gauss-Newton matrix, summed over the rows: `Blocks` by parameter name, or one `Full` over them all."
     _check(structure, likelihood, outputs, probes, rank)

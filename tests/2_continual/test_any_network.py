@@ -13,15 +13,17 @@ from torch import nn
 from clair_nb.continual.clair import AdaCLAIR, MasCLAIR, PlaCLAIR
 from clair_nb.continual.learners import GradientLearner
 from clair_nb.continual.memory import FineTune, _non_negative
+from clair_nb.continual.quadratic import add_penalty
 from clair_nb.continual.scenarios import from_tasks, load_benchmark
 from clair_nb.continual.task_loop import learn_tasks
 from clair_nb.experiments.methods import METHODS
 from clair_nb.propagation import layers
+from clair_nb.sites import Site
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*forgets old classes")
 GAUSSIAN = ("placlair", "adaclair", "masclair", "bbb", "vcl", "adaclair-replay")
 DETERMINISTIC = ("finetune", "joint", "ewc", "laplace-propagation", "rwalk", "gem", "icarl", "replay", "ivon")
-DETERMINISTIC += ("si", "lwf", "derpp")
+DETERMINISTIC += ("si", "lwf", "derpp", "kronecker")
 QUICK = {"epochs": 4, "batch_size": 16, "lr": 0.02, "samples": 4, "fisher_examples": 8, "references": 8}
 
 
@@ -110,6 +112,45 @@ def test_a_module_that_trains_under_adam_works_with_every_deterministic_learner(
     build, inputs = THEIRS[kind]
     slower = {"epochs": 6} if kind == "attention" and method != "ivon" else {}
     assert_clears_the_floor(quick(method, network=build, **slower), two_tasks(inputs, "task", as_is=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*did not learn")
+def test_a_penalty_composes_into_any_learner():
+    class Anchored(FineTune):
+        def consolidate(self, task):
+            self.kept["centre"] = nn.utils.parameters_to_vector(self.trained).detach()
+
+        def regularise(self):
+            if self.tasks:
+                centre = self.kept["centre"]
+                add_penalty(Site.around(centre, torch.full_like(centre, 2.0)), self.trained)
+
+    class WrittenOut(Anchored):
+        regularise = FineTune.regularise
+
+        def loss(self, x, y):
+            w = nn.utils.parameters_to_vector(self.trained)
+            return super().loss(x, y) + (w - self.kept.get("centre", w)).square().sum()
+
+    learners = Anchored(epochs=5), WrittenOut(epochs=5), FineTune(epochs=5)
+    for learner in learners:
+        learn_tasks(learner, two_tasks(noisy(6), "task"), device="cpu")
+    anchored, written_out, free = (nn.utils.parameters_to_vector(each.trained) for each in learners)
+    torch.testing.assert_close(anchored, written_out)
+    assert not torch.allclose(anchored, free, atol=1e-4)
+
+
+def test_a_kronecker_site_holds_the_logits_behind_a_softmax():
+    layer, scenario = nn.Linear(6, 2), two_tasks(noisy(6), "domain")
+    plain, squashed = (
+        quick("kronecker", network=nn.Sequential(layer, *end)) for end in ([], [nn.Softmax(1)])
+    )
+    for learner in plain, squashed:
+        learner.start(scenario.problem).learn(scenario.train[0])
+    x = scenario.train[0].x
+    expected = torch.block_diag(*[x.T @ x / len(x)] * 2, torch.eye(2))
+    for learner in plain, squashed:
+        torch.testing.assert_close(learner.site.matrix.dense(), expected)
 
 
 def test_as_is_changes_neither_shape_nor_type():

@@ -1,7 +1,7 @@
 """Lazy reading, augmentation, rows that are dicts, and the choice of tasks."""
 
 import random
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -157,6 +157,17 @@ def test_a_tokenisers_dicts_reach_the_network_with_their_mask(method):
     expected = (logits.mean if method == "adaclair" else logits).softmax(1)
     torch.testing.assert_close(learner.predict(scenario.test[0].x[:1]).probabilities, expected)
     torch.testing.assert_close(learner.predict(row).probabilities, expected)
+
+
+def test_a_kronecker_site_ignores_padding():
+    sites = []
+    for extra in 0, 3:
+        scenario = from_tasks([sentences()], [sentences()], "domain")
+        task = replace(scenario.train[0], x=torch.nn.functional.pad(scenario.train[0].x, (0, extra)))
+        learner = METHODS["kronecker"](network=tiny_gpt().double(), epochs=1, lr=1e-12)
+        learner.start(scenario.problem).learn(task)
+        sites.append(learner.site.matrix @ torch.arange(learner.site.matrix.size).double().sin())
+    torch.testing.assert_close(*sites)
 
 
 def test_dicts_come_as_rows_or_as_columns_and_bad_ones_are_named():

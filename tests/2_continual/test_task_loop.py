@@ -29,7 +29,7 @@ from clair_nb.propagation.mask import variance_mask
 pytestmark = pytest.mark.filterwarnings("ignore:.*forgets old classes", "ignore:.*did not learn")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"epochs": 1, "batch_size": 16, "samples": 3, "fisher_examples": 4, "references": 4, "kernels": 4}
-SMALL |= {"width": 32, "units": 8, "image_size": 56}
+SMALL |= {"width": 32, "units": 8, "image_size": 56, "curvature_examples": 4}
 
 
 def small(method, **settings):
@@ -75,6 +75,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tiny, tmp_path, method, kind)
     assert result == learn_tasks(whole, tiny[kind], device="cpu")
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the switch is newer")
+@pytest.mark.parametrize("method", ["adaclair", "ewc"])
+def test_pytorchs_precision_switch_changes_nothing_on_a_cpu(tiny, method, monkeypatch):
+    expected = learn_tasks(small(method), tiny["domain"], device="cpu")
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    assert learn_tasks(small(method), tiny["domain"], device="cpu") == expected
 
 
 def test_a_killed_command_resumes_to_the_same_result(tmp_path, monkeypatch):

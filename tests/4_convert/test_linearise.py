@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from clair_nb import IVON, laplace, linearise
 from clair_nb.continual.fisher import fisher_diagonal
 from clair_nb.convert import convert
+from clair_nb.core._modes import repeatable
 from clair_nb.sites import _layer_gradients, _row_gradients, curvature
 
 
@@ -339,6 +340,19 @@ def test_a_final_softmax_or_sigmoid_is_undone(outputs, squash, dtype):
     plain, squashed = nn.Sequential(layer), nn.Sequential(layer, squash)
     assert_close(laplace(squashed, [(x, y)]), laplace(plain, [(x, y)]))
     assert_close(tuple(linearise(squashed, 0.1).predict(x)), tuple(linearise(plain, 0.1).predict(x)))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the switch is newer")
+@pytest.mark.parametrize("precision", ["none", "ieee", "tf32"])
+def test_convolutions_run_in_full_float32_whatever_pytorchs_switch_says(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", precision)
+    monkeypatch.setattr(_row_gradients, "repeatable", lambda _: repeatable(torch.device("cuda")))
+    flags, seen = torch.backends.cudnn.conv, set()
+    model, x = nn.Sequential(nn.Conv1d(1, 3, 2), nn.Flatten()), torch.randn(4, 1, 2)
+    model.register_forward_hook(lambda *_: seen.add(flags.fp32_precision))
+    before, batches = flags.fp32_precision, [(x, torch.tensor([0, 1, 2, 0]))]
+    assert (linearise(model, laplace(model, batches, structure="kronecker"))(x).var > 0).all()
+    assert seen == {"ieee"} and flags.fp32_precision == before
 
 
 def test_a_module_that_fails_on_one_row():

@@ -26,7 +26,7 @@ from ._tables import table_features
 from ..core.extras import require
 from ..core.storage import atomic_write
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #4c2947d5
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #c06a1d49
 class _Graph:
     def __init__(self) -> None:
         self.onnx = require("onnx", extra="onnx")
@@ -104,7 +104,8 @@ class _Value:
 
     @property
     def T(self) -> "_Value":
-        return self("Transpose", perm=[1, 0])
+        "Not a Transpose, which older runtimes fuse with a product into a node that takes no doubles."
+        return self("Einsum", equation="...ij->...ji")
 
     def columns(self, at: Any) -> "_Value":
         return self("Gather", np.asarray(at, dtype=np.int64), axis=1)
@@ -132,7 +133,7 @@ class _Value:
         ):
             raise ValueError("its features in ONNX are not those of its library")
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #91aff442
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #067a801a
 def _inverse(a: _Value) -> tuple[_Value, _Value]:
     "The inverse and the log-determinant of each positive definite matrix in `a`, of shape (K, M, M)."
     g, size = a.graph, a("Shape")("Gather", 1)
@@ -142,7 +143,7 @@ def _inverse(a: _Value) -> tuple[_Value, _Value]:
         e, row = steps("Equal", k).cast("DOUBLE"), a("Gather", k("Reshape", [1]), axis=1)
         pivot, others = row("Gather", k("Reshape", [1]), axis=2), e * -1.0 + 1.0
         row = row * others - e
-        a = a * others * others("Unsqueeze", [1]) - row("Transpose", perm=[0, 2, 1]) * row("Div", pivot)
+        a = a * others * others("Unsqueeze", [1]) - row.T * row("Div", pivot)
         return [going, a, log_det + pivot("Log")]
 
     body = g.body(sweep, ["INT64", "BOOL", "DOUBLE", "DOUBLE"], ["BOOL", "DOUBLE", "DOUBLE"])
@@ -174,7 +175,7 @@ def _by_chunks(x: _Value, width: int, function: Callable[[_Value], _Value], rows
     back = order("ScatterElements", order, steps)("Slice", [1], [2**62])
     return done("ConcatFromSequence", axis=0)("Gather", back)
 
-# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #534b64c3
+# %% ../../nbs/9_internals/5_classifier/85_graph.ipynb #9c0e3bc0
 def _standardised(x: _Value, model: Discriminant) -> tuple[_Value, _Value]:
     "With zeros in the cells that are to be marginalised, and which those are, (1, D)."
     z = (x("IsNaN")("Where", model.blank.astype(float), x) - model.centre)("Div", model.scale)
@@ -226,7 +227,7 @@ def _log_joint(x: _Value, mixture: Mixture) -> _Value:
     def marginal(cells: _Value) -> list[_Value]:
         cells = whitened(cells)
         own, theirs = (each.padded(0.0).T("Gather", density.own_p) for each in (cells @ p, along))
-        pooled, across = (cells @ cells.T)("Unsqueeze", [0]), own("Transpose", perm=[0, 2, 1])
+        pooled, across = (cells @ cells.T)("Unsqueeze", [0]), own.T
         g = cells @ u.T - (cells @ density.means.T).T("Unsqueeze", [2]) - across @ theirs
         variance, log_det = _inverse(pooled - across @ own)
         saved = (g * (variance @ g))("ReduceSum", [1], keepdims=0).T

@@ -33,7 +33,7 @@ from clair_nb.experiments._tables import (
 )
 from ._verdicts import full_covariance_verdicts, verdict_table
 
-# %% ../../nbs/9_internals/6_experiments/66_report.ipynb #f00094a6
+# %% ../../nbs/9_internals/6_experiments/66_report.ipynb #eda31555
 def _variance_figure(results: Results, family: str) -> Figure:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     ax = figure.subplots()
@@ -77,7 +77,8 @@ def _matrix_figure(results: Results, family: str) -> Figure:
 
 def _headline_figure(results: Results) -> Figure:
     figure = Figure(figsize=(8.5, 3.3), layout="constrained")
-    methods = (*CLAIR, "ewc", "vcl", "finetune", "exact", "joint")
+    wanted = (*CLAIR, "ewc", "vcl", "finetune", "kronecker", "exact", "joint")
+    methods = [method for method in wanted if select(results, "split", method)]
     for ax, family in zip(
         figure.subplots(1, 2, sharex=True, sharey=True), ("split", "permuted"), strict=True
     ):

@@ -71,11 +71,14 @@ def _calibrated(distances: Tensor, f: Tensor, variance: Tensor, classes: int, ta
     rho = (variance[:, None] * (nearest + tails) / classes).sqrt()
     return -4 * (gap / (1.8 * f.norm(dim=1, keepdim=True) * rho)).log1p()
 
-# %% ../../nbs/5_poster/12_exact.ipynb #421b7be9
+# %% ../../nbs/5_poster/12_exact.ipynb #9db13200
 def _compress(gram: Tensor, d: int, ridge: float, rank: int) -> dict[str, Tensor]:
-    G = LowRank.of(gram[:d, :d].tril() + gram[:d, :d].tril(-1).T, rank)
+    G = gram[:d, :d].tril() + gram[:d, :d].tril(-1).T
     mean, residual, _ = _solve(gram, d, ridge)
-    return {"mean": mean, "residual": residual, "factor": G.vectors * G.values.sqrt(), "diagonal": G.rest}
+    vectors, values, _ = torch.svd_lowrank(G, q=min(d, rank + 32))
+    U = vectors[:, :rank] * values[:rank].sqrt()
+    s = (G.diag() - U.square().sum(1)).clamp_min(0)
+    return {"mean": mean, "residual": residual, "factor": U, "diagonal": s}
 
 
 def _compressed(site: Mapping[str, Tensor], ridge: float) -> _Posterior:

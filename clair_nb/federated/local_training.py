@@ -19,10 +19,11 @@ from torch.optim.adam import adam
 from ..core._checks import Count, Positive, check_settings, number, one_of
 from ..sites import Site
 
-# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #3f24ff92
+# %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #0c87ed20
 _SEED = number(zero=True, whole=True)
 _LOSSES = ("cross-entropy", "squared-error")
-_Solver, _LossName = Annotated[str, one_of("adam", "lbfgs")], Annotated[str, one_of(*_LOSSES)]
+_Solver = Annotated[str, one_of("adam", "lbfgs")]
+_LossName = Annotated[str, one_of(*_LOSSES)]
 
 # %% ../../nbs/9_internals/4_poster/18_local_training.ipynb #d31cd30d
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,13 @@ import ipaddress
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from clair_nb.federated.deployment import write_flower_app
 from clair_nb.federated.flower import _App, _encode, _Roster, _serve, flower_apps
 
 NAMES = ("north", "south", "west")
+REAL = NAMES[:2]  # Flower starts a Python process for each message to each of these
 
 
 @pytest.fixture
@@ -59,10 +62,10 @@ class StandIn:
         return {node: answer for node, answer in answers.items() if answer is not None}
 
 
-def replay(app, node_config, attendance):
+def replay(app, node_config, attendance, names=NAMES):
     """The in-process engine, with just the listed clients in each round."""
     clients = {
-        n: Client(app.model, app.load_data(node_config(n)), app.method, local=app.local) for n in NAMES
+        n: Client(app.model, app.load_data(node_config(n)), app.method, local=app.local) for n in names
     }
     server = Server(app.model, {n: len(c) for n, c in clients.items()}, app.method, local=app.local)
     for present in attendance:
@@ -172,7 +175,7 @@ def write_keys(folder):
     from cryptography.hazmat.primitives import serialization as s
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    keys = {name: ec.generate_private_key(ec.SECP384R1()) for name in ("server", *NAMES)}
+    keys = {name: ec.generate_private_key(ec.SECP384R1()) for name in ("server", *REAL)}
     for name, key in keys.items():
         layout = s.PrivateFormat.PKCS8 if name == "server" else s.PrivateFormat.OpenSSH
         (folder / f"{name}.key").write_bytes(key.private_bytes(s.Encoding.PEM, layout, s.NoEncryption()))
@@ -195,7 +198,7 @@ class Deployment:
 
     def __init__(self, root):
         self.root, self.folder, self.processes = root, root / "app", []
-        self.killed = set()
+        self.killed, self.checkpoint = set(), self.folder / "federation.safetensors"
         write_flower_app(self.folder)
         write_keys(self.folder)
         (root / "home").mkdir()
@@ -225,9 +228,9 @@ class Deployment:
             assert not any(process.poll() for process in self.processes if process not in self.killed), logs
             time.sleep(0.2)
 
-    def start(self, rounds, tls=False):
+    def start(self, tls=False):
         with contextlib.ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
+            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
             port, *node_ports = (str(s.getsockname()[1]) for s in sockets)
         address = f"127.0.0.1:{port}"
         trust = f"root-certificates = '{self.folder / 'server.pem'}'" if tls else "insecure = true"
@@ -245,17 +248,21 @@ class Deployment:
 
         self.wait_until(listening)
         self.nodes = {}
-        for name, node_port in zip(NAMES, node_ports, strict=True):
+        for name, node_port in zip(REAL, node_ports, strict=True):
             if tls:
                 assert self.spawn("flwr", "supernode", "register", f"{name}.key.pub", "mine").wait(300) == 0
                 flags = ["--root-certificates", "server.pem", "--auth-supernode-private-key", f"{name}.key"]
             node = ["--superlink", address, "--node-config", f'name="{name}" data="{name}.npz"']
             self.nodes[name] = self.spawn("flower-supernode", *flags, *loopback, node_port, *node)
-        self.spawn("flwr", "run", ".", "mine", "--stream", "--run-config", f"rounds={rounds}")
+        self.spawn("flwr", "run", ".", "mine", "--stream", "--run-config", "rounds=2 clients=2")
 
     def history(self):
-        path = self.folder / "federation.safetensors"
-        return read_tensors(path, "federation", 1)[1]["history"] if path.exists() else []
+        return (
+            read_tensors(self.checkpoint, "federation", 1)[1]["history"] if self.checkpoint.exists() else []
+        )
+
+    def says(self, text):
+        return any(text in log.read_text() for log in self.root.glob("*.log"))
 
     def kill(self, *processes):
         for process in processes:
@@ -272,22 +279,30 @@ def test_real_processes_equal_the_engine_and_survive_kills(tmp_path, monkeypatch
     monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
     pytest.importorskip("flwr")
-    deployment = Deployment(tmp_path)
+    first, second = Deployment(tmp_path / "first"), Deployment(tmp_path / "second")
     try:
-        deployment.start(rounds=2)
-        deployment.wait_until(lambda: len(deployment.history()) == 1)
-        deployment.kill(deployment.nodes["south"])  # its request for round 2 is on its way
-        deployment.wait_until(lambda: len(deployment.history()) == 2)
-        deployment.kill(*deployment.processes)
-        deployment.start(rounds=3, tls=True)
-        deployment.wait_until(lambda: len(deployment.history()) == 3)
+        first.start()
+        first.wait_until(lambda: len(first.history()) == 1)
+        first.kill(first.nodes["south"])  # its request for round 2 is on its way
+        # Flower takes a minute to miss it. Meanwhile new processes resume from round 1, with TLS and keys.
+        shutil.copy(first.checkpoint, second.checkpoint)
+        assert len(second.history()) == 1
+        second.start(tls=True)
+        second.wait_until(lambda: len(second.history()) == 2 and second.says("Resuming after round 1"))
+        first.wait_until(lambda: len(first.history()) == 2)
     finally:
-        deployment.kill(*deployment.processes)
+        first.kill(*first.processes)
+        second.kill(*second.processes)
 
-    assert [list(record["left_out"]) for record in deployment.history()] == [[], ["south"], []]
-    example = runpy.run_path(str(deployment.folder / "federation.py"))
+    assert [list(record["left_out"]) for record in first.history()] == [[], ["south"]]
+    example = runpy.run_path(str(first.folder / "federation.py"))
     app = _App(*(example[name] for name in ("model", "load_data", "method", "local")))
-    expected = replay(
-        app, lambda n: {"data": deployment.folder / f"{n}.npz"}, [NAMES, ("north", "west"), NAMES]
-    )
-    assert_same(load_shared_model(app.model, deployment.folder / "federation.safetensors"), expected)
+    for deployment, present in (first, ["north"]), (second, REAL):
+        expected = replay(app, lambda n: {"data": first.folder / f"{n}.npz"}, [REAL, present], REAL)
+        assert_same(load_shared_model(app.model, deployment.checkpoint), expected)
+
+
+def test_the_example_has_data_for_each_client_that_it_waits_for(tmp_path):
+    write_flower_app(tmp_path)
+    config = tomllib.loads((tmp_path / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    assert sorted(path.stem for path in tmp_path.glob("*.npz")) == list(NAMES) and config["clients"] == 3

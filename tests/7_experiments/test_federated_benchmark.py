@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from clair_nb.cli.app import main
 from clair_nb.core.data import Images
-from clair_nb.core.sweeps import sweep
 from clair_nb.experiments import federated_table as table_module
 from clair_nb.experiments.federated_benchmark import (
     _client_data,
@@ -99,34 +98,31 @@ def test_a_version_1_result_is_still_read(tmp_path):
     assert not (tmp_path / "federation.safetensors").exists()
 
 
-def test_the_table_command_runs_everything_once(tmp_path, capsys, monkeypatch):
-    command = [
-        "federate-table",
-        "--dataset",
-        "digits",
-        "--seeds",
-        "1",
-        "--rounds",
-        "1",
-        "--out",
-        str(tmp_path),
-    ]
-    assert main([*command, "--jobs", "2"]) == 0
-    table = capsys.readouterr().out
-    assert (
-        table == (tmp_path / "table.md").read_text() and "FedLap-Func" in table and "published" not in table
-    )
-    runs = [json.loads(path.read_text()) for path in (tmp_path / "runs").iterdir()]
+TABLE = ["federate-table", "--dataset", "digits", "--seeds", "1", "--rounds", "1"]
+
+
+@pytest.fixture(scope="module")
+def tabled(tmp_path_factory):
+    """A folder in which two processes have made the table."""
+    assert main([*TABLE, "--out", str(folder := tmp_path_factory.mktemp("table")), "--jobs", "2"]) == 0
+    return folder
+
+
+def test_the_table_command_runs_everything_once(tabled, capsys, monkeypatch):
+    table = (tabled / "table.md").read_text()
+    assert "FedLap-Func" in table and "published" not in table
+    runs = [json.loads(path.read_text()) for path in (tabled / "runs").iterdir()]
     merged = [run["accuracy"] for run in runs if run["config"]["method"] == "one-round"]
     assert len(runs) == 14 and merged[0] == merged[1] > [0.95]  # merging is exact, so the split cannot matter
-
-    seen = {}
-    monkeypatch.setattr(
-        table_module, "sweep", lambda *given, **options: seen.update(options) or sweep(*given)
-    )
     monkeypatch.setattr(table_module, "_measure", lambda *_, **__: pytest.fail("a finished run ran again"))
-    assert main([*command, "--ray-address", "auto"]) == 0
-    assert seen["ray_address"] == "auto" and capsys.readouterr().out == table
+    assert main([*TABLE, "--out", str(tabled)]) == 0
+    assert capsys.readouterr().out == table
+
+
+def test_the_table_is_the_same_on_ray(tabled, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("clair_nb.core._workers._on_cores", lambda *_: pytest.fail("it ran here"))
+    assert main([*TABLE, "--out", str(tmp_path), "--ray-address", cluster]) == 0
+    assert (tmp_path / "table.md").read_text() == (tabled / "table.md").read_text()
 
 
 def test_the_kept_table_is_what_the_kept_runs_give(tmp_path, monkeypatch):

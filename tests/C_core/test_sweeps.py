@@ -7,7 +7,6 @@ import pytest
 
 from clair_nb.core._workers import _gpu_share
 from clair_nb.core.sweeps import sweep
-from clair_nb.experiments.federated_table import federated_table
 from clair_nb.experiments.reproduce import _config, _run
 
 CONFIGS = [_config("split-digits", "finetune", seed=seed, limit=32, epochs=1) for seed in range(3)]
@@ -35,7 +34,9 @@ def test_a_folder_that_cannot_be_written_is_found_before_any_run(tmp_path):
         sweep(lambda config: pytest.fail("ran"), [{}], tmp_path / "file/runs")
 
 
-def test_ray_survives_a_killed_worker(cluster, tmp_path):
+def test_ray_refuses_a_gpu_that_it_lacks_and_survives_a_killed_worker(cluster, tmp_path):
+    with pytest.raises(ValueError, match="this Ray cluster has no GPU"):
+        sweep(_run, CONFIGS, tmp_path, ray_address=cluster, device="cuda")
     killed = tmp_path / "killed"
 
     def dies_once(config):
@@ -49,12 +50,6 @@ def test_ray_survives_a_killed_worker(cluster, tmp_path):
     assert scores(results) == scores(sweep(_run, CONFIGS, tmp_path / "local"))
 
 
-def test_the_federated_table_is_the_same_on_ray(cluster, tmp_path):
-    small = {"seeds": 1, "rounds": 1, "dataset": "digits"}
-    on_ray = federated_table(tmp_path / "ray", ray_address=cluster, **small)
-    assert on_ray == federated_table(tmp_path / "local", **small)
-
-
 def test_ray_reserves_only_the_part_of_a_gpu_that_a_run_needs():
     cluster = {"CPU": 16, "GPU": 2}
     assert [_gpu_share(cluster, device, 4) for device in ("cpu", "auto", "cuda")] == [0, 0.25, 0.25]
@@ -62,8 +57,3 @@ def test_ray_reserves_only_the_part_of_a_gpu_that_a_run_needs():
     assert _gpu_share({"CPU": 16}, "auto", 1) == 0
     with pytest.raises(ValueError, match="use the device 'cuda', not 'cuda:1'"):
         _gpu_share(cluster, "cuda:1", 1)
-
-
-def test_a_cluster_with_no_gpu_refuses_a_gpu_run(cluster, tmp_path):
-    with pytest.raises(ValueError, match="this Ray cluster has no GPU"):
-        sweep(_run, CONFIGS, tmp_path, ray_address=cluster, device="cuda")

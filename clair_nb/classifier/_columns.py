@@ -6,14 +6,16 @@
 __all__ = ['Cells', 'NESTED', 'LONGEST', 'NO_LABEL', 'GAPS', 'TOTAL', 'as_cell', 'as_text', 'fold', 'Reading', 'read',
            'as_numbers', 'is_identifier', 'Survey', 'as_labels', 'check_spellings', 'label_fault']
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #76a83be9
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #1dc1f499
 import re
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, time, timedelta
 from decimal import Decimal
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ import numpy as np
 from ._tables import LARGEST, MAX_CATEGORIES, category, clean, option, quoted, some_of
 from .class_statistics import Feature
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #8297f52b
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #fd6e649e
 Cells = Sequence[Any] | np.ndarray
 NESTED, LONGEST = "\0a list, a record or bytes", 1000  # the characters in a label or a category
 NO_LABEL = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "."}  # `none` and `-` are often classes
@@ -44,7 +46,11 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
-_PLAIN = re.compile(r"(?:(?:-?+[0-9]{1,99}+(?:\.[0-9]++)?+(?:[eE]-[0-9]++)?+)?+\n)*+")
+_PLAIN = {  # for each sort of number, the usual spellings that say nothing more about the decimal mark
+    mark: rf"[0-9]{{1,30}}+(?:[{mark}][0-9]{{1,30}}+)?+(?:[eE]-[0-9]++)?+"
+    rf"|[1-9][0-9]{{0,2}}(?:[{other}][0-9]{{3}}){{1,9}}(?:[{mark}][0-9]{{1,30}})?"
+    for mark, other in (".,", ",.")
+} | {"either": r"[0-9]{1,30}+|[1-9][0-9]{0,2}[.,][0-9]{3}", "whole": r"[0-9]{1,30}+"}
 _TYPOGRAPHY = str.maketrans("−－＋．，\u00a0\u202f\u2009", "--+.,   ")
 
 
@@ -75,7 +81,7 @@ def fold(text: str) -> str:
     "Equal for two names or labels that a reader would take for the same."
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", category(unicodedata.normalize("NFKC", text)).rstrip(".\0"))
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #9d0d4629
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #05cdb07e
 class Reading(NamedTuple):
     sort: str  # of a number, the decimal marks that it allows: ".", ",", "either" or, if they agree, "whole"
     point: float = np.nan  # its value under each mark
@@ -108,24 +114,23 @@ def read(cell: Any) -> Reading:
     return Reading("nested" if cell == NESTED else "date" if _DATE.fullmatch(cell) else "word")
 
 
-def _plain(cells: Cells) -> str:
-    "The cells as one text, if each is empty or like -1.5. Such a column needs no second look."
-    try:
-        text = "\n".join(cells) + "\n" if max(map(len, cells)) < 120 else "-"
-    except TypeError:
-        return ""
-    return text if _PLAIN.fullmatch(text) and text.count("\n") == len(cells) else ""
+def _odd(cells: Cells, sort: str) -> set[Any]:
+    "The cells that need `read`, in a column of numbers of this `sort`. One search passes over the rest."
+    with suppress(TypeError):  # some are not text
+        if (text := "\n".join([*cells, "end\n"])).count("\n") == len(cells) + 1:
+            return {*re.findall(rf"(?:-?+(?:{_PLAIN[sort]})\n)*+(.*)\n", text)[:-1]}
+    return {*cells}
 
 
 def as_numbers(cells: Cells, mark: str) -> np.ndarray:
     if isinstance(cells, np.ndarray):
         return cells
-    if (text := _plain(cells)) and (mark == "." or "." not in text):
-        return np.array([cell or "nan" for cell in cells], dtype=np.float64)
-    values = {cell: read(cell)[1 if mark == "." else 2] for cell in set(cells)}
-    return np.array([values[cell] for cell in cells], dtype=np.float64)
+    odd, plain = {cell: read(cell)[1 if mark == "." else 2] for cell in _odd(cells, mark)}, cells
+    if not all(map(odd.__contains__, cells)) and ("," in (text := "\n".join(cells)) or mark == ","):
+        plain = text.replace("," if mark == "." else ".", "").replace(",", ".").split("\n")
+    return np.array([*map(odd.get, cells, plain)] if odd else plain, dtype=np.float64)
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #bc851731
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #d179c83e
 def is_identifier(name: str, values: np.ndarray) -> bool:
     "`values` are the filled cells of some rows, as text or as numbers."
     name = re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower().replace("_", " ").strip()
@@ -144,7 +149,7 @@ def is_identifier(name: str, values: np.ndarray) -> bool:
         return 2 * addresses > distinct or distinct >= max(0.8 * n, 20)
     if n < 20 or distinct < n:
         return False
-    steps, low, span = np.diff(values), values.min(), np.ptp(values)
+    steps, low, span = np.diff(values), values.min(), values.max() - values.min()
     runs = ((steps > 0).all() or (steps < 0).all()) and span < max(20 * n, low)
     return bool(runs or n * n > 20 * span or low >= 1e8 and span < 9 * low)
 
@@ -153,7 +158,7 @@ def _is_free_text(values: Collection[str]) -> bool:
     unspaced = sum(map(len, re.findall("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]+", "".join(values))))
     return sum(len(value.split()) for value in values) + unspaced / 2 >= 4 * len(values)  # Thai, CJK
 
-# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #8b769556
+# %% ../../nbs/9_internals/5_classifier/20_columns.ipynb #10909751
 class Survey:
     def __init__(self, name: str, typed: bool, say: Any, learnt: str = "empty", told: str | None = None):
         "`say` spells an option. The role that the model has `learnt` binds, else one that we are `told`."
@@ -174,15 +179,17 @@ class Survey:
         if len(self.values) <= MAX_CATEGORIES and not self.counts["."]:
             self.values.update(cells)
         if self.role in ("text", "codes"):  # only the gaps matter
-            odd = [i for i, cell in enumerate(cells) if cell in ("", NESTED)]
-            return self._look([rows[i] for i in odd], [cells[i] for i in odd])
-        if text := _plain(cells):  # the first few usually show the decimal mark
-            self._look(rows[:4], cells[:4])
-            rows, cells = rows[4:], cells[4:]
-        if text and "" in self.units and (self.counts["."] or "." not in text):
-            self.counts["whole"] += len(cells) - cells.count("")
-        else:
-            self._look(rows, cells)
+            at = [i for i, cell in enumerate(cells) if cell in ("", NESTED)]
+            return self._look([rows[i] for i in at], [cells[i] for i in at])
+        if not self.counts:  # the first few usually show the decimal mark
+            self._look(rows[:3], cells[:3])
+            rows, cells = rows[3:], cells[3:]
+        if "" in self.units:
+            odd = _odd(cells, next((sort for sort in _PLAIN if self.counts[sort]), "whole"))
+            mask = [*map(odd.__contains__, cells)] if odd else []
+            self.counts["whole"] += len(cells) - sum(mask)
+            rows, cells = [*compress(rows, mask)], [*compress(cells, mask)]
+        self._look(rows, cells)
 
     def _look(self, rows: Sequence[int], cells: Any) -> None:
         earliest = dict(zip(cells[::-1], rows[::-1], strict=True))
@@ -252,7 +259,7 @@ class Survey:
     def _sample(self, role: str) -> np.ndarray:
         if role != "numbers":
             return np.array([*filter(None, as_text(self.head))], dtype=object)
-        numbers = as_numbers(self.head, "," if self.counts[","] else ".").astype(float)
+        numbers: np.ndarray = as_numbers(self.head, "," if self.counts[","] else ".").astype(float)
         return numbers[~np.isnan(numbers)]
 
     def strangers(self, column: str, features: Sequence[Feature], any_one: bool) -> list[str]:

@@ -124,7 +124,7 @@ class _Places:
             self.missing(f"column {name!r}")
         return found[0]
 
-# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #b5226bfa
+# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #07d3b444
 _IN_A_FRAME = {"text": "astype('category')", "ignore": "drop", "decimal": "to_numeric", "sentences": "a list"}
 
 
@@ -254,7 +254,7 @@ class _Reader:
                     self.marks[j] = survey.mark(self.file.decimal, proven, self.grid.separator)
             except ValueError as error:
                 faults.append(str(error))
-        for j in self.kept & used.keys() - surveys.keys():
+        for j in (j for j in used if j in self.kept and j not in surveys):
             faults.append(f"the model has left the column {used[j]!r} out. To keep it, start anew.")
         if faults:
             raise ValueError(

@@ -483,6 +483,9 @@ def test_format_1_files_still_open():
     assert table.predict(fruit).tolist() == ["lime", "plum", "é"]
     with pytest.raises(ValueError, match="already learnt"):
         table.learn(pd.DataFrame({"mass": [10.0, 11.0], "colour": "green"}), ["lime"] * 2)
+    shouted = fruit.assign(colour=" " + fruit.colour.str.upper())
+    np.testing.assert_array_equal(table.predict_proba(shouted), table.predict_proba(fruit))
+    assert table.learn(shouted, ["lime", "plum", "fig"]).class_count_.tolist() == [1, 3, 4, 2]
 
     conv, bars = ContinualClassifier.load(FIXTURES / "classifier-conv-v1.clair"), np.zeros((2, 28, 28))
     bars[0, 12:16], bars[1, :, 12:16] = 1, 1

@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 
 from clair_nb import ContinualClassifier
+from clair_nb.classifier._columns import Survey, as_numbers, read
+from clair_nb.classifier._tables import option
 from clair_nb.classifier.csv_files import CsvFile
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -260,3 +262,18 @@ def test_parquet_in_parts_and_a_repeated_string():
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_plain_numbers_are_passed_over_only_where_that_changes_nothing(seed):
+    rng = np.random.default_rng(seed)
+    pieces = ["", "", "", "-", "0", "7", "12", "345", ",345", ".345", ",", ".", "e-2", "NA", " ", "\n"]
+    pool = ["".join(rng.choice(pieces[: 15 + seed % 2], 3)) for _ in range(200)]
+    for mark, field in (".", "point"), (",", "comma"):
+        np.testing.assert_array_equal(as_numbers(pool, mark), [getattr(read(c), field) for c in pool])
+    for cell in pool:
+        cells = [["3", "0.5", "0,5", "1.234"][seed % 4]] * 5 + [cell]
+        (survey := Survey("x", False, option)).add(range(6), cells)
+        telling = {read(c).sort for c in cells} - {"whole", "either"}
+        assert survey.first.keys() >= telling and survey.counts.total() == 6
+        assert "either" in survey.first or telling & {*".,"} or read(cell).sort != "either"

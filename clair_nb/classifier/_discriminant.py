@@ -72,7 +72,7 @@ def _fit(t: np.ndarray, e: np.ndarray, unexplained: float, shrinkages: np.ndarra
     r = shrinkages[:, None] / (t + shrinkages[:, None])
     return unexplained + r**2 @ e, 1 + (1 - r).sum(axis=1)
 
-# %% ../../nbs/6_data/18_discriminant.ipynb #c6dd3cef
+# %% ../../nbs/6_data/18_discriminant.ipynb #3db99f23
 def _gcv(rss: np.ndarray, df: np.ndarray, n: float, margin: float = 0) -> np.ndarray:
     free = 1 - df / n - margin * (df / n) ** 3
     return np.where(free > 1e-9, rss / n / free.clip(1e-9) ** 2, np.inf)
@@ -90,7 +90,8 @@ def _validated(
     t: np.ndarray, e: np.ndarray, unexplained: float, n: float, grid: np.ndarray
 ) -> tuple[float, float]:
     "The least GCV of `n` distinct rows, and the largest shrinkage that comes near it."
-    plain, wary = (_gcv(*_fit(t, e, unexplained, grid), n, margin) for margin in (0, 0.25))
+    rss, df = _fit(t, e, unexplained, grid)
+    plain, wary = _gcv(rss, df, n), _gcv(rss, df, n, margin=0.25)
     bold, safe = (np.flatnonzero(each <= each.min() * (1 + 1 / n) + 1e-12)[-1] for each in (plain, wary))
     trusted = plain[bold] < 0.9 * plain[safe] and not _has_twins(e, unexplained, round(n))
     return (plain.min(), grid[bold]) if trusted else (wary.min(), grid[safe])
@@ -103,12 +104,12 @@ def _worth(statistics: ClassStatistics, problem: _Problem, distinct: float, rank
     m = rank + 1 if rank < 0.9 * amounts else distinct if distinct < 0.95 * n else n
     return float(m / n) if amounts >= 16 and m < min(n, 10 * amounts) else 1.0
 
-# %% ../../nbs/6_data/18_discriminant.ipynb #d5c661d5
+# %% ../../nbs/6_data/18_discriminant.ipynb #008a0fb3
 def by_gaps(x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     "The rows of `x` that have empty cells, grouped by which, each group with its empty columns."
     rows = np.flatnonzero((gaps := np.isnan(x)).any(axis=1))
     groups: dict[bytes, list[int]] = {}
-    for i in rows:
+    for i in rows.tolist():
         groups.setdefault(gaps[i].tobytes(), []).append(i)
     return ((np.array(group), np.flatnonzero(gaps[group[0]])) for group in groups.values())
 

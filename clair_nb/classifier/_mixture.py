@@ -220,7 +220,7 @@ def _densities(members: _Members, linear: Discriminant, ridges: Sequence[float])
         found.append(replace(plain, means=plain.whitened(means), p=np.vstack(p)))
     return found
 
-# %% ../../nbs/6_data/27_mixture.ipynb #5cf5cad0
+# %% ../../nbs/6_data/27_mixture.ipynb #402b285a
 _STRENGTHS, _RIDGES, _DRAWS, _RIVALS = (2, 10, 50, 500), (1e-4, 0.1, 1), 1500, 16
 _Tuning = tuple[float, bool, float]
 
@@ -239,7 +239,7 @@ def _imitations(members: _Members, scale: np.ndarray) -> tuple[np.ndarray, np.nd
     def noise(k: int, rows: int) -> np.ndarray:
         return rng.normal(size=(rows, len(blobs[k].factor))) @ blobs[k].factor / np.sqrt(counts[k])
 
-    for k in np.flatnonzero(shares):
+    for k in np.flatnonzero(shares).tolist():
         near = np.argsort(((z - z[k]) ** 2).sum(axis=1).astype(np.float32), kind="stable")[1:4]
         theirs = [
             noise(j, rows)

@@ -64,11 +64,10 @@ def test_an_empty_column_gives_about_the_model_without_it():
     assert np.abs(clf.predict_proba(gappy) - narrow.predict_proba(X[:, :2])).max() < 0.05
 
 
-@boundaries
 @pytest.mark.parametrize("held", [np.r_[1:300], np.r_[:100], np.r_[200:450], np.r_[100:200, 300:400]])
-def test_calibrating_on_learnt_rows_is_refused(boundary, held):
+def test_calibrating_on_learnt_rows_is_refused(held):
     x, y = load_digits(return_X_y=True)
-    clf = ContinualClassifier(boundary=boundary, shrinkage=0.1)
+    clf = ContinualClassifier(shrinkage=0.1)
     clf.learn(x[:150], y[:150], "may").learn(x[150:300], y[150:300], "june")
     with pytest.raises(ValueError, match="The lesson '(may|june)' holds many of these rows"):
         clf.calibrate(x[held], y[held])

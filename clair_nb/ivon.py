@@ -23,7 +23,7 @@ def _next_hess(h: Tensor, h_hat: Tensor, delta: Tensor | float, beta2: float) ->
     move = (1 - beta2) * (h_hat - h)
     return h + move + move.square() / (2 * (h + delta))
 
-# %% ../nbs/5_poster/40_ivon.ipynb #480958d5
+# %% ../nbs/5_poster/40_ivon.ipynb #ad7cc42e
 _Update = tuple[Tensor, Tensor, Tensor, Tensor]  # a parameter, and its new mean, momentum and curvature
 _Draw = dict[Tensor, tuple[Tensor, Tensor, int]]  # by parameter: (theta - m) / sigma^2, gradient, its version
 
@@ -84,7 +84,10 @@ class _DiagonalGaussian(Optimizer):
                 state["step"] = int(state["step"])  # a device counts in a tensor of its own
         return super().state_dict()
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(
+        self,
+        set_to_none: bool = True,  # as in any PyTorch optimiser
+    ) -> None:
         "Clear the gradients. Those of a finished draw still count towards the next step."
         self._read_draw()
         super().zero_grad(set_to_none)

@@ -21,12 +21,16 @@ from ._workers import spread
 from .devices import environment
 from .storage import read_json, write_json
 
-# %% ../../nbs/9_internals/1_core/45_sweeps.ipynb #db260b83
+# %% ../../nbs/9_internals/1_core/45_sweeps.ipynb #611ead91
 _Experiment = Callable[[dict[str, Any]], Mapping[str, Any]]
 _FORMAT = 1
 
 
-def result_path(folder: str | Path, config: Mapping[str, Any], version: int) -> Path:
+def result_path(
+    folder: str | Path,  # the sweep's cache
+    config: Mapping[str, Any],  # one of its configurations
+    version: int,
+) -> Path:
     "The file that holds the result of `config`, once it has run."
     key = json.dumps([config, version], sort_keys=True)
     words = [value for _, value in sorted(config.items()) if isinstance(value, str)]

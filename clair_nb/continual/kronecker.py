@@ -59,7 +59,7 @@ class _Logits(nn.Module):
     def forward(self, x: Any) -> Tensor:
         return self.scores(torch.stack([x[key] for key in self.keys], 1) if self.keys else x)
 
-# %% ../../nbs/3_sites/32_kronecker.ipynb #592c3569
+# %% ../../nbs/3_sites/32_kronecker.ipynb #f748c478
 def _with_exact_traces(model: nn.Module, batches: list[Any], rank: int | None, **options: Any) -> Blocks:
     "The Kronecker curvature, each block scaled to the trace of the block that it stands for."
     exact = curvature(model, batches, **options)
@@ -87,7 +87,7 @@ class KroneckerLearner(_Penalised):
         x = task.x[torch.randperm(len(task.y))[: self.curvature_examples].to(self.device)]
         model = _Logits(self.net, self._scores, self.problem.keys)
         batches = [model.batch(self.problem.prepare(part)) for part in x.split(self.batch_size)]
-        options = {"layers": self._names(), "likelihood": "gaussian", "outputs": task.outputs}
+        options: Any = {"layers": self._names(), "likelihood": "gaussian", "outputs": task.outputs}
         options |= {"probes": None if task.outputs.sum() <= 4 else 4, "progress": False}
         self.kept[f"{self.tasks}/centre"] = _flat(self.trained)
         for name, block in _with_exact_traces(model, batches, self.rank, **options).items():

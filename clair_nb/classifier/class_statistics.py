@@ -232,10 +232,10 @@ def _less(
     factor = (vectors[:, real] * np.sqrt(values[real])).T
     return _smaller((factor if basis is None else factor @ basis) * (scale * ~flat)[kept])
 
-# %% ../../nbs/6_data/09_class_statistics.ipynb #4401ac2f
+# %% ../../nbs/6_data/09_class_statistics.ipynb #e845cff1
 def subtract(
-    whole: ClassStatistics,
-    part: ClassStatistics,
+    whole: ClassStatistics,  # of all the rows
+    part: ClassStatistics,  # of those that leave
     rough: bool = False,  # `part`'s features were computed again, and may differ by rounding
 ) -> ClassStatistics:
     "The statistics of the rows of `whole` that stay when some of them, which `part` summarises, leave."

@@ -25,7 +25,7 @@ from ..propagation._conversion import is_random, shape_of, weight_variances
 from ..propagation._following import Followed, follow, is_paper_network
 from ..propagation.moments import Moments
 
-# %% ../../nbs/4_network/28_conversion.ipynb #c26283a0
+# %% ../../nbs/4_network/28_conversion.ipynb #a5adcc7a
 _MOST_OUTPUTS, _DIRECTIONS = 128, 64
 
 
@@ -93,7 +93,7 @@ def _forwards(chosen: _Chosen, x: Any, means: list[Tensor]) -> list[Tensor]:
                 warnings.filterwarnings("ignore", "`torch.jit.script` is")  # PyTorch's own use of it
                 inputs = tree_map_only(Moments, lambda each: moving(each.mean, each.var), _copies(x))
                 for total, f in zip(totals, chosen.outputs(*inputs), strict=True):
-                    total += forward_ad.unpack_dual(f).tangent.square() / _DIRECTIONS  # type: ignore[union-attr]
+                    total += forward_ad.unpack_dual(f).tangent.square() / _DIRECTIONS
     finally:
         for layer in chosen.net.layers:
             del layer._sampling, vars(layer)["_draw"]

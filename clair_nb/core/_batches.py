@@ -6,10 +6,11 @@
 __all__ = ['LABEL_KEYS', 'each_tensor', 'tensors_in', 'count_rows', 'call', 'widen', 'Inputs', 'Batch', 'split', 'unpack',
            'unpacked', 'returned', 'outputs_of', 'logits_of', 'classes_last', 'class_logits']
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #a89425f2
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #23e21c3d
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,13 +70,14 @@ def call(model: nn.Module, x: Any) -> Any:
     args, kwargs = _arguments(model, x)
     return model(*args, **kwargs)
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #e448ba07
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #15fdb5cd
 def widen(model: nn.Module) -> nn.Module:
     "`model`, in place, with no half-precision tensor left."
     return model._apply(lambda t: t.float() if t.is_floating_point() and t.itemsize < 4 else t)
 
 
-class Inputs(NamedTuple):
+@dataclass(frozen=True)
+class Inputs:
     "A forward pre-hook, to register `with_kwargs`."
 
     keys: tuple[str, ...] = ()  # the names along the second axis of a packed input
@@ -94,15 +96,16 @@ class Inputs(NamedTuple):
 
         return tree_map_only(Tensor, widened, (args, kwargs))
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #0c661aff
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #4c9bcbb1
 LABEL_KEYS = ("labels", "label")
 
 
-def _for_language_model(x: dict[str, Any], y: Tensor, model: Any) -> tuple[dict[str, Any], Tensor]:
+def _for_language_model(x: Any, y: Tensor, model: Any) -> tuple[dict[str, Any], Tensor]:
     "The inputs that the model would give itself, and the labels lined up with its logits."
     if y.ndim != 2 or y.is_floating_point():
         return x, y
-    if getattr(config := getattr(model, "config", None), "is_encoder_decoder", False):
+    config: Any = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):
         if x.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
             return x, y
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
@@ -130,7 +133,7 @@ def _targets(y: Any, rows: int) -> Tensor:
         raise ValueError("The targets hold a NaN or an infinity.")
     return y
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #2c5ad735
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #027680a1
 class Batch(NamedTuple):
     x: Any  # what `call` takes. A dict keeps its attention mask
     y: Tensor | None  # lined up with the logits; -100 marks a position that does not count
@@ -160,7 +163,7 @@ def split(batch: Any, labelled: bool = False) -> tuple[Any, Any]:
             f"Each batch must be {'' if labelled else 'x, '}a pair (x, y), or a dict with 'labels', "
             f"not a {found}. For a single batch, pass [(x, y)]. For several inputs, make x a tuple."
         )
-    return (*parts, None)[:2]
+    return parts[0], parts[1] if len(parts) == 2 else None
 
 
 def unpack(batch: Any, model: nn.Module | None = None, labelled: bool = False) -> Batch:

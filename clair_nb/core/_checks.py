@@ -15,7 +15,7 @@ from numbers import Integral, Real
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-# %% ../../nbs/9_internals/1_core/10_checks.ipynb #cf04b201
+# %% ../../nbs/9_internals/1_core/10_checks.ipynb #966c6c63
 class Limit(NamedTuple):
     wanted: str
     accepts: Callable[[Any], Any]
@@ -25,9 +25,8 @@ def number(*, zero: bool = False, whole: bool = False, most: float = math.inf, s
     "A finite number above 0, or from `zero`, up to `most`."
 
     def accepts(value: Any) -> bool:
-        if isinstance(value, bool) or not isinstance(
-            value, Integral if whole else Real if strict else object
-        ):
+        types: Any = Integral if whole else Real if strict else object
+        if isinstance(value, bool) or not isinstance(value, types):
             return False
         return (value >= 0 if zero else value > 0) and value <= most and value < math.inf
 

@@ -129,7 +129,7 @@ def subset(x: Any, rows: Any) -> Any:
     "`x[rows]`, which stays lazy if `x` is."
     return x.subset(rows) if isinstance(x, LazyRows) else x[rows]
 
-# %% ../../nbs/9_internals/1_core/75_lazy_rows.ipynb #19667455
+# %% ../../nbs/9_internals/1_core/75_lazy_rows.ipynb #66fffdff
 def stacked(x: Mapping[str, Any], keys: Sequence[str], dim: int = 0) -> Tensor:
     "These parts of a row, or of a batch, as one tensor."
     if not keys or not x.keys() >= set(keys):
@@ -171,7 +171,7 @@ def _dict_rows(data: Any) -> Any:
         isinstance(data, Dataset | list) or hasattr(data, "features")
     ):
         return None  # Hugging Face's data sets have `features`
-    row = data[0] if len(data) else None  # type: ignore[arg-type]
+    row = data[0] if len(data) else None
     first = row[0] if isinstance(row, tuple) and row else row
     return data if isinstance(first, Mapping) else None
 

@@ -254,7 +254,7 @@ class Followed(nn.Module):
                 del state[key]
         super()._load_from_state_dict(state, prefix, *rest)
 
-# %% ../../nbs/9_internals/2_networks/64_following.ipynb #cf9d9adc
+# %% ../../nbs/9_internals/2_networks/64_following.ipynb #3494b395
 def _check_plain(model: nn.Module) -> None:
     for name, module in model.named_modules():
         start = f"Cannot convert `{name or 'model'}` ({type(module).__name__})"
@@ -266,7 +266,7 @@ def _check_plain(model: nn.Module) -> None:
 
 def _uncertain(model: nn.Module, variances: Mapping[str, Tensor]) -> set[Tensor]:
     "The parameters with some variance. If there are none, all that could have."
-    found = {p for name, p in model.named_parameters() if variances[name].any()}
+    found: set[Tensor] = {p for name, p in model.named_parameters() if variances[name].any()}
     found = found or {p for layer in model.modules() if type(layer) in TWINNED for p in layer.parameters()}
     owners: set[Tensor] = set()
     for name, layer in model.named_modules():
@@ -281,14 +281,14 @@ def _uncertain(model: nn.Module, variances: Mapping[str, Tensor]) -> set[Tensor]
         owners |= set(own.values())
     return found
 
-# %% ../../nbs/9_internals/2_networks/64_following.ipynb #81e48029
+# %% ../../nbs/9_internals/2_networks/64_following.ipynb #8eef3a8a
 def follow(model: nn.Module, variances: Mapping[str, Tensor], per_weight: bool, learner: bool) -> nn.Module:
     "A copy of `model`, in evaluation mode, with these `variances` by parameter name."
     _check_plain(model)
     _uncertain(model, variances)  # before the copy, which some hooks do not survive
     model = widen(copy.deepcopy(model)).eval()
     uncertain = _uncertain(model, variances)
-    given = {p: variances[name].to(p) for name, p in model.named_parameters()}
+    given: dict[Tensor, Tensor] = {p: variances[name].to(p) for name, p in model.named_parameters()}
     if type(model) in TWINNED:
         model = twin_of("", model, given, per_weight)
         model.register_forward_pre_hook(Inputs(), with_kwargs=True)

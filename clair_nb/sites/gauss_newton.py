@@ -71,7 +71,7 @@ class _FullTotal:
     def result(self) -> Precision:
         return Full(require_finite(self.matrix + self.matrix.T) / 2)
 
-# %% ../../nbs/3_sites/12_curvature.ipynb #688f93c5
+# %% ../../nbs/3_sites/12_curvature.ipynb #76051eb4
 class _KroneckerTotal:
     def __init__(self, weights: dict[str, Tensor], rank: int | None) -> None:
         self.weights, self.others, self.inputs = weights, _DiagonalTotal(weights), InputFactors(rank)
@@ -86,7 +86,8 @@ class _KroneckerTotal:
                 self.others.add({name: g})
 
     def result(self) -> Precision:
-        inputs, blocks = self.inputs.means(), {}
+        inputs = self.inputs.means()
+        blocks: dict[str, Precision] = {}
         while self.outputs:
             name, gram = self.outputs.popitem()
             G, A, bias = gram.over(1), inputs[name], name.removesuffix("weight") + "bias"

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['rebuild_head']
 
-# %% ../../nbs/4_network/44_rebuild_head.ipynb #1186996b
+# %% ../../nbs/4_network/44_rebuild_head.ipynb #3b287668
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ._wrappers import slots
-from .remembering import ClassSums, NetworkSite, as_sites, class_sums, drift, require_fit
+from clair_nb.convert.remembering import (
+    ClassSums,
+    NetworkSite,
+    as_sites,
+    class_sums,
+    drift,
+    require_fit,
+    was_held,
+)
 from ..core._checks import Limit, require
 
 # %% ../../nbs/4_network/44_rebuild_head.ipynb #8c1b1006
@@ -40,7 +49,8 @@ def _discriminant(sums: ClassSums) -> tuple[Tensor, Tensor]:
     bias = sums.counts.log() - (weight * (sums.means + centre)).sum(1) / 2
     return weight, bias - bias.mean()
 
-# %% ../../nbs/4_network/44_rebuild_head.ipynb #e9393e73
+# %% ../../nbs/4_network/44_rebuild_head.ipynb #e36a4355
+_HARMLESS, _BEARABLE = 0.03, 0.15  # drifts
 _NEVER = -20.0  # the logit of a class that no site saw. Those of the others have a mean of 0
 
 
@@ -62,24 +72,35 @@ def _announce(model: nn.Module, before: int, now: int) -> None:
             if vars(module).get(key) == before:
                 setattr(module, key, now)
         config: Any = vars(module).get("config")
-        if len(names := getattr(config, "id2label", None) or ()) == before:
+        if len(names := getattr(config, "id2label", None) or {}) == before:
             config.id2label = {i: names.get(i, f"LABEL_{i}") for i in range(now)}
             config.label2id = {name: i for i, name in config.id2label.items()}
 
 
-def _fitting_sums(site: NetworkSite, found: Any, tolerance: float, which: str) -> ClassSums:
+def _fitting_sums(site: NetworkSite, found: Any, tolerance: float | None, which: str) -> ClassSums:
     require_fit(site, found)
     if (sums := class_sums(site)) is None:
         raise ValueError(
             f"{which} has no class sums. remember() takes them if each row has one class number, "
             "and the model's logits are the outputs of its last dense layer."
         )
-    if (moved := drift(site, found)) > tolerance:
+    moved, limit = drift(site, found), tolerance
+    if limit is None:
+        limit = _BEARABLE if was_held(site, found) else _HARMLESS
+    way_round = (
+        "Take the sums again: call remember() with the model as it is now and some rows of each class. "
+        "Each owner can do so on their own rows. Or train again, and give protect() more `strength`."
+    )
+    if moved > limit:
         raise ValueError(
-            f"The class sums of {which} no longer fit: the model has drifted by {moved:.2f}, and `tolerance` "
-            f"is {tolerance}. Merging does that, and so does training with too little protection. Take the "
-            "sums again: call remember() with the model as it is now and some rows of each class. "
-            "Each owner can do so on their own rows."
+            f"The class sums of {which} no longer fit: the model has drifted by {moved:.3f}, and `tolerance` "
+            f"is {limit}. Merging does that, and so does training with too little protection. {way_round}"
+        )
+    if tolerance is None and moved > _HARMLESS:
+        warnings.warn(
+            f"The model has drifted by {moved:.3f} since {which}, which may cost its classes accuracy. "
+            + way_round,
+            stacklevel=4,
         )
     return sums
 
@@ -88,14 +109,17 @@ def _fitting_sums(site: NetworkSite, found: Any, tolerance: float, which: str) -
 def rebuild_head(
     model: nn.Module,  # its last dense layer is replaced in place, and grows if it has too few outputs
     sites: Iterable[NetworkSite],  # remembered with labels, which are class numbers in one numbering
-    tolerance: float = 0.25,  # how far the layers below may have drifted since a site was taken
+    tolerance: float | None = None,  # the most drift to accept. By default 0.15 if protected, or else 0.03
 ) -> None:
     "Make the last dense layer of `model` answer for every class that `sites` saw."
-    require(Limit("a number that is not negative", lambda value: value >= 0), tolerance=tolerance)
+    require(Limit("a number that is not negative", lambda value: value >= 0), tolerance=tolerance or 0)
     found, sites = slots(model), as_sites(sites)
     if not sites:
         raise ValueError("`sites` is empty.")
-    sums = _pooled([_fitting_sums(site, found, tolerance, f"sites[{i}]") for i, site in enumerate(sites)])
+    lessons = []
+    for i, site in enumerate(sites):
+        lessons.append(_fitting_sums(site, found, tolerance, f"sites[{i}]"))
+    sums = _pooled(lessons)
     if len(heads := {site.head for site in sites}) > 1:
         raise ValueError(f"The sites were taken through different heads: {sorted(heads)}.")
     if (slot := found[sites[0].head]).adapters:

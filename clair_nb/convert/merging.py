@@ -46,7 +46,7 @@ def _average(updates: Sequence[Tensor], table: bool) -> Tensor:
     weights = stacked.square().sum(-1, keepdim=True)
     return (weights * stacked).sum(0) / weights.sum(0).clamp_min(1e-30)
 
-# %% ../../nbs/4_network/48_merge.ipynb #ff5fcfba
+# %% ../../nbs/4_network/48_merge.ipynb #59c2ef56
 def _update(
     name: str, slot: Slot, table: bool, moved: list[tuple[Tensor, list[NetworkSite] | None]]
 ) -> Tensor:
@@ -78,7 +78,7 @@ def _differing(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]]) -
     "The last module, if the copies give it other numbers of outputs. Any other difference is refused."
     head, found = module_of([*base][-1]), set()
     for i, other in enumerate(copies):
-        for name in base | dict(other):
+        for name in {**base, **other}:
             ours, theirs = (list(each[name].tensor.shape) if name in each else None for each in (base, other))
             if ours == theirs:
                 continue

@@ -190,7 +190,7 @@ def class_sums(site: NetworkSite) -> ClassSums | None:
     upper[torch.ones_like(upper).triu().bool()] = tensors["scatter"].double()
     return ClassSums(tensors["classes"], tensors["counts"].double(), means, upper + upper.triu(1).T)
 
-# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #136ff134
+# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #e2eee208
 def _sketch(values: Tensor) -> Tensor:
     bins = max(1, min(32, len(values) // 8))
     blocks = F.pad(values, (0, -len(values) % (bins * 8))).view(bins, -1, 8)
@@ -220,12 +220,24 @@ def _responses(site: NetworkSite, found: Mapping[str, Slot]) -> dict[str, Tensor
     return {f"response/{name}": response for name, response in responses.items()}
 
 
+def _held(site: NetworkSite, found: Mapping[str, Slot]) -> str:
+    names = (name for name in site.shapes if name not in site.unused and not in_head(site, name))
+    return _checksum(
+        {}, {name: found[name].value().cpu().float() for name in names if name not in site.layers}
+    )
+
+
+def was_held(site: NetworkSite, found: Mapping[str, Slot]) -> bool:
+    "Is all that has no factor as it was? Protected training leaves it so; plain training and merging do not."
+    return site._document["held"] == _held(site, found)
+
+
 def drift(site: NetworkSite, found: Mapping[str, Slot]) -> float:
     "The relative changes of the modules' responses since the site was taken, added in quadrature."
     pairs = ((now, site._tensors[name]) for name, now in _responses(site, found).items())
     return math.hypot(*(float((now - then).norm() / then.norm().clamp_min(1e-3)) for now, then in pairs))
 
-# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #97718dc7
+# %% ../../nbs/9_internals/2_networks/94_remember.ipynb #4a142b0e
 MOST_RANK = 512
 _LEAST_RANK, _PROBES, _PATCHES = 64, 8, 16
 
@@ -323,7 +335,9 @@ def finish(seen: Pass, rank: int | None) -> NetworkSite:
         "rows": seen.rows,
     }
     site = NetworkSite(document, tensors)
-    return NetworkSite(document, tensors | _responses(site, found)) if labelled else site
+    if not labelled:
+        return site
+    return NetworkSite(document | {"held": _held(site, found)}, tensors | _responses(site, found))
 
 # %% ../../nbs/9_internals/2_networks/94_remember.ipynb #2d83df0c
 @torch.no_grad()

@@ -139,7 +139,7 @@ def linearise_report(result: Mapping[str, Any]) -> str:
     ]
     return "\n\n".join(parts)
 
-# %% ../../nbs/9_internals/6_experiments/18_linearise_speed.ipynb #456e1ab1
+# %% ../../nbs/9_internals/6_experiments/18_linearise_speed.ipynb #61a87673
 def _minilm() -> tuple[nn.Module, Any]:
     transformers = extras.require("transformers", "text")
     config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
@@ -174,7 +174,8 @@ def _timed(model: nn.Module, x: Any, rounds: int, progress: bool, device: torch.
     start = clock()
     site = finish(seen, None)
     ending = 1000 * (clock() - start)
-    steps = {name: _stepper(model, batch, [site] * n) for name, n in (("plain", 0), ("one", 1), ("four", 4))}
+    counts = {"plain": 0, "one": 1, "four": 4}
+    steps: dict[str, Any] = {name: _stepper(model, batch, [site] * n) for name, n in counts.items()}
     size = site.nbytes / sum(model.get_parameter(name).nbytes for name in site.layers)
     result = _measure({"": steps}, rounds, progress, device)[""]
     return result | one_pass | {"ending_ms": round(ending), "batches": 1000 / rows, "size": round(size, 4)}

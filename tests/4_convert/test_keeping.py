@@ -145,6 +145,7 @@ def test_a_site_of_format_1_opens_whole():
     site = load_site(FIXTURE)
     assert_close(site.factor("0.weight").dense(), x.T @ x / x.square().sum(0).mean(), atol=2e-3, rtol=0)
     rebuild_head(kept := copy.deepcopy(model), [site], tolerance=1e-4)
+    rebuild_head(kept, [site])
     rebuild_head(model, [remember(model, [(x, y)])])
     assert_close(kept(x), model(x), atol=1e-3, rtol=1e-3)
 
@@ -402,6 +403,22 @@ def test_stale_or_missing_sums_are_refused():
         rebuild_head(model, [site, remember(model, [lesson[0]])])
     with pytest.raises(ValueError, match="no class sums"):
         rebuild_head(model.append(nn.ReLU()), [remember(model, [lesson])])
+
+
+def test_a_small_drift_is_borne_only_after_protected_training():
+    model = nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 2))
+    model[0].bias.data.zero_()
+    site = remember(model, [blobs([0, 1])])
+    model[0].weight.data *= 1.02  # which is a drift of 0.02
+    with warnings.catch_warnings(action="error"):
+        rebuild_head(model, [site])
+    model[0].weight.data *= 1.1 / 1.02
+    with pytest.warns(UserWarning, match="drifted by 0.100"):
+        rebuild_head(model, [site])
+    model[0].bias.data += 1e-4  # as a merge would, and protected training would not
+    with pytest.raises(ValueError, match="no longer fit"):
+        rebuild_head(model, [site])
+    rebuild_head(model, [site], tolerance=0.11)
 
 
 # merge

@@ -43,7 +43,7 @@ def _winner(logits: Tensor) -> tuple[Tensor, Tensor]:
     others = p.scatter(-1, t, 0)  # their sum is 1 - top, with no cancellation
     return p, top * (-others).scatter(-1, t, others.sum(-1, keepdim=True))
 
-# %% ../../nbs/4_network/08_linearise.ipynb #3ecedfd4
+# %% ../../nbs/4_network/08_linearise.ipynb #a198783c
 _Posterior = IVON | Mapping[Any, Tensor | float] | float
 
 
@@ -69,7 +69,8 @@ def _variances_by_name(model: nn.Module, posterior: _Posterior, default: float) 
         )
     else:
         raise ValueError(
-            "`posterior` must be a clair_nb IVON optimiser, a number, or variances by parameter name, "
+            "`posterior` must be a clair_nb IVON optimiser, what laplace() returns, a number, "
+            "or variances by parameter name, "
             f"not a {type(posterior).__module__}.{type(posterior).__name__}."
         )
     variances = {}

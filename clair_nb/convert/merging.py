@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['merge']
 
-# %% ../../nbs/4_network/48_merge.ipynb #fb905195
+# %% ../../nbs/4_network/48_merge.ipynb #72dd4dde
 import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._wrappers import Slot, as_rows, as_weight, is_transposed, require_finite, slots
-from .remembering import NetworkSite, as_sites, module_of, require_fit
+from .remembering import NetworkSite, as_sites, class_sums, drift, module_of, require_fit
 from ..sites import LowRank
 
 # %% ../../nbs/4_network/48_merge.ipynb #6b6ff634
@@ -46,7 +47,7 @@ def _average(updates: Sequence[Tensor], table: bool) -> Tensor:
     weights = stacked.square().sum(-1, keepdim=True)
     return (weights * stacked).sum(0) / weights.sum(0).clamp_min(1e-30)
 
-# %% ../../nbs/4_network/48_merge.ipynb #59c2ef56
+# %% ../../nbs/4_network/48_merge.ipynb #09ec96b5
 def _update(
     name: str, slot: Slot, table: bool, moved: list[tuple[Tensor, list[NetworkSite] | None]]
 ) -> Tensor:
@@ -91,6 +92,24 @@ def _differing(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]]) -
     return found
 
 
+def _changed(new: Tensor, old: Tensor) -> bool:
+    "Does it differ by more than having been stored in half precision?"
+    return not any(torch.equal(new, old.to(kind).to(old)) for kind in (old.dtype, torch.bfloat16, torch.half))
+
+
+def _require_order(owned: Sequence[list[NetworkSite] | None], copies: Sequence[Mapping[str, Slot]]) -> None:
+    "A site with class sums also holds its network's responses, which tell whose it is."
+    telling = [[site for site in sites or () if class_sums(site)] for sites in owned]
+
+    def taken_from(i: int, j: int) -> bool:
+        return any(drift(site, copies[j]) < 1e-4 for site in reversed(telling[i]))
+
+    astray = [i for i, sites in enumerate(telling) if sites and not taken_from(i, i)]
+    for i, j in permutations(astray, 2):
+        if taken_from(i, j):
+            raise ValueError(f"sites[{i}] was taken from copies[{j}]. Give both lists in the same order.")
+
+
 @torch.no_grad()
 def merge(
     base: nn.Module,  # the plain network from which every copy was fine-tuned
@@ -110,9 +129,16 @@ def merge(
     if any(slot.lora is not None for slot in start.values()):
         raise ValueError("`base` carries adapters, as peft adds them in place. Load it afresh.")
     left = _differing(start, tuned)
+    for i, found in enumerate(tuned):
+        if all(slot.tensor is found[name].tensor for name, slot in start.items()):
+            raise ValueError(
+                f"copies[{i}] is `base` itself. Training changes a model in place, so load the base afresh, "
+                "or keep a copy.deepcopy of it from before."
+            )
     for each, found in zip(owned, tuned, strict=True):
         for site in each or ():
             require_fit(site, found)
+    _require_order(owned, tuned)
     tables = {
         id(slot.tensor) for slot in start.values() if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
     }
@@ -123,8 +149,8 @@ def merge(
         done.add(id(target.tensor))
         value = require_finite(name, start[name].value(), "`base`").cpu()
         values = (require_finite(name, found[name].value(), f"copies[{i}]") for i, found in enumerate(tuned))
-        updates = (new.to(value) - value for new in values)
-        if moved := [(update, each) for update, each in zip(updates, owned, strict=True) if update.any()]:
+        pairs = zip((new.to(value) for new in values), owned, strict=True)
+        if moved := [(new - value, each) for new, each in pairs if _changed(new, value)]:
             target.tensor.copy_(value + _update(name, target, id(start[name].tensor) in tables, moved))
     for head in left:
         warnings.warn(

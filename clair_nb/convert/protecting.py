@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Protection', 'protect']
 
-# %% ../../nbs/4_network/40_protect.ipynb #3c830ac2
+# %% ../../nbs/4_network/40_protect.ipynb #94a25c2b
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from operator import add
 from typing import Any, Self
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._wrappers import Slot, as_rows, as_weight, require_finite, slots
 from .remembering import MOST_RANK, NetworkSite, as_sites, require_fit, within
@@ -52,9 +53,14 @@ def _shrink(factors: Sequence[LowRank], strength: float) -> _Shrink:
             total = total.truncated(max(MOST_RANK, *(len(A.values) for A in factors)))
     return _Shrink(strength * total + 1.0)
 
-# %% ../../nbs/4_network/40_protect.ipynb #171412f3
+# %% ../../nbs/4_network/40_protect.ipynb #dcdec9cf
 def _shape_weight(shrink: _Shrink, transposed: bool, step: Tensor) -> Tensor:
     return as_weight(shrink(as_rows(step, transposed)), step.shape, transposed)
+
+
+def _shape_thawed(make: Callable[[], _Shrink], transposed: bool, step: Tensor) -> Tensor:
+    "A frozen weight needs no inverse until it is unfrozen."
+    return _shape_weight(make(), transposed, step)
 
 
 def _shape_up(shrink: _Shrink, down: Tensor, step: Tensor) -> Tensor:
@@ -64,8 +70,12 @@ def _shape_up(shrink: _Shrink, down: Tensor, step: Tensor) -> Tensor:
     prior, posterior = (R @ R.T).cpu().double(), (R @ (shrink.P @ R.T)).cpu().double()
     return (step.flatten(1) @ (prior @ torch.linalg.pinv(posterior, hermitian=True)).to(step)).view_as(step)
 
-# %% ../../nbs/4_network/40_protect.ipynb #b5526115
+# %% ../../nbs/4_network/40_protect.ipynb #d5ed3cb3
 _Shape = Callable[[Tensor], Tensor] | None  # None holds the parameter still
+
+
+def _shrink_of(sites: list[NetworkSite], name: str, strength: float) -> _Shrink:
+    return _shrink([site.factor(name) for site in sites], strength)
 
 
 class _Plan:
@@ -78,7 +88,7 @@ class _Plan:
         self.fresh: list[tuple[Tensor, _Shrink]] = []  # the first factors of adapters that add nothing yet
         self.buffers: dict[str, Slot] = {}
         self.unknown: list[str] = []
-        shrinks: dict[tuple[Any, ...], _Shrink] = {}
+        shrinks: dict[tuple[Any, ...], Callable[[], _Shrink]] = {}
         for name, slot in found.items():
             tensor = require_finite(name, slot.tensor)
             if within(name, free):
@@ -94,11 +104,14 @@ class _Plan:
                 continue
             adapters = list(slot.lora.parameters()) if slot.adapters else []
             self.shapes |= {p: None for p in [tensor, *adapters] if p not in self.shapes}
-            if not all(name in site.layers for site in users) or not (tensor.requires_grad or adapters):
+            if not all(name in site.layers for site in users):
                 continue
             if (key := tuple((id(site), site.layers[name][0]) for site in users)) not in shrinks:
-                shrinks[key] = _shrink([site.factor(name) for site in users], strength)
-            shrink = shrinks[key]
+                shrinks[key] = cache(partial(_shrink_of, users, name, strength))
+            if not (tensor.requires_grad or adapters):
+                self.shapes[tensor] = partial(_shape_thawed, shrinks[key], users[0].layers[name][1])
+                continue
+            shrink = shrinks[key]()
             self.shapes[tensor] = partial(_shape_weight, shrink, users[0].layers[name][1])
             for adapter in slot.adapters:
                 down, up = slot.lora.lora_A[adapter].weight, slot.lora.lora_B[adapter].weight
@@ -127,8 +140,51 @@ class _StoredStatistics:
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
-# %% ../../nbs/4_network/40_protect.ipynb #85a03800
+# %% ../../nbs/4_network/40_protect.ipynb #d8697ffd
 _in_force: WeakSet["Protection"] = WeakSet()
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner  # under Accelerate's or Lightning's wrapper
+    return optimizer
+
+
+def _notice_stranger(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    "Runs before each step of every optimiser, and looks at each once."
+    for protection in [each for each in _in_force if optimizer not in each._seen]:
+        protection._seen.add(optimizer)
+        if protection._before or any(each._optimizer is _unwrapped(optimizer) for each in _in_force):
+            continue  # it runs within a protected step, or is protected itself
+        if set(_trained(optimizer)) & (set(protection._model.parameters()) - protection._free):
+            warnings.warn(
+                f"Nothing protects this training: the {type(optimizer).__name__} that steps the model is not "
+                "the optimizer that protect() was given. With Trainer, pass optimizers=(optimizer, None). "
+                "Add adapters first, and call protect() for each new optimizer.",
+                stacklevel=3,
+            )
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_notice_stranger)
+
+
+def _warn_if_much_is_held(found: Mapping[str, Slot], plan: _Plan, trained: set[Any]) -> None:
+    tables = {
+        slot.tensor for slot in found.values() if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
+    }
+    weights = {p for p in trained - tables if p.squeeze().ndim > 1}
+    held = {
+        s.tensor: n for n, s in found.items() if s.tensor in weights and not plan.shapes.get(s.tensor, True)
+    }
+    if (share := sum(p.numel() for p in held) / max(1, sum(p.numel() for p in weights))) > 0.25:
+        warnings.warn(
+            f"{share:.0%} of the trained weights, such as {held[max(held, key=torch.numel)]}, have no site "
+            "and will not learn: sites cover only plain dense layers and convolutions. "
+            "Freeze them to accept that, or name them in `free` to train them unprotected.",
+            stacklevel=3,
+        )
 
 
 class Protection:
@@ -136,10 +192,13 @@ class Protection:
 
     def __init__(
         self,
+        model: nn.Module,  # which is protected
         optimizer: torch.optim.Optimizer,  # whose steps are shaped
         plan: _Plan,  # how, for each parameter
     ) -> None:
         self._optimizer, self._shapes = optimizer, plan.shapes
+        self._model, self._free = model, set(model.parameters()) - plan.shapes.keys()
+        self._seen: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._before: dict[Tensor, Tensor] = {}
         self._hooks = [
             optimizer.register_step_pre_hook(self._note),
@@ -152,6 +211,7 @@ class Protection:
         others = {name: slot for name, slot in plan.buffers.items() if slot.module not in norms}
         self._watched = {name: (slot, slot.tensor.clone()) for name, slot in others.items()}
         _in_force.add(self)
+        _watch_optimizers()
 
     def _note(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         self._before = {p: p.detach().clone() for p in _trained(optimizer) if p in self._shapes}
@@ -221,9 +281,7 @@ def protect(
     "From now on, shape each step of `optimizer` so that it spares what `sites` remember."
     require(NOT_NEGATIVE, strength=strength)
     found, sites, free = slots(model), as_sites(sites), [free] if isinstance(free, str) else list(free)
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner  # under Accelerate's or Lightning's wrapper
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer := _unwrapped(optimizer), torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
     for part in free:
         if not any(within(name, [part]) for name in found):
@@ -245,7 +303,8 @@ def protect(
             "so nothing holds them. If they are a new head, that is right: name it in `free`.",
             stacklevel=2,
         )
+    _warn_if_much_is_held(found, plan, trained)
     with torch.no_grad():
         for down, shrink in plan.fresh:
             down.copy_(_shape_weight(shrink, False, _wide(down)))
-    return Protection(optimizer, plan)
+    return Protection(model, optimizer, plan)

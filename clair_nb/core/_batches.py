@@ -96,7 +96,7 @@ class Inputs:
 
         return tree_map_only(Tensor, widened, (args, kwargs))
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #4c9bcbb1
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #95b00a2a
 LABEL_KEYS = ("labels", "label")
 
 
@@ -127,13 +127,15 @@ def _targets(y: Any, rows: int) -> Tensor:
         y = torch.as_tensor(y)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"A batch's targets must be numbers, all of one shape ({error}).") from error
+    if not y.ndim:
+        raise ValueError("A batch has targets of shape (), like one example. Put a Dataset in a DataLoader.")
     if y.shape[:1] != (rows,):
         raise ValueError(f"A batch has {rows} rows, but targets of shape {tuple(y.shape)}.")
     if not y.isfinite().all():
         raise ValueError("The targets hold a NaN or an infinity.")
     return y
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #027680a1
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #bb0b637f
 class Batch(NamedTuple):
     x: Any  # what `call` takes. A dict keeps its attention mask
     y: Tensor | None  # lined up with the logits; -100 marks a position that does not count
@@ -183,6 +185,9 @@ def unpacked(
     "Each batch of a loader, of which there must be at least one."
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         raise ValueError(f"`batches` is one {type(batches).__name__}. For a single batch, pass [batch].")
+    axes = [getattr(part, "ndim", 0) for part in batches] if isinstance(batches, tuple | list) else []
+    if len(axes) == 2 and axes[0] > 1 and axes[1] == 1:
+        raise ValueError("`batches` is one pair (x, y). For a single batch, pass [(x, y)].")
     empty = True
     for batch in batches:
         empty = False

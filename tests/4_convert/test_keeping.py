@@ -332,6 +332,52 @@ def test_trainer_is_protected_and_resumes(tmp_path, lora):
     assert_close(state(resumed), state(whole))
 
 
+def test_a_layer_that_is_unfrozen_later_is_shaped():
+    models, x = [start := dense(), copy.deepcopy(start)], rows(0) + rows(1)
+    site, before = remember(start, [rows(0)]), state(start)
+    start[0].requires_grad_(False)
+    for model in models:
+        with protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), [site]):
+            fit(model.requires_grad_(), optimizer, x, torch.arange(64) % 3, 2)
+    assert "0.weight" in changed(start, before) and not changed(start, state(models[1]))
+
+
+def test_another_optimizer_is_noticed():
+    def step(parameters):
+        torch.optim.SGD(parameters).step()
+
+    model = dense()
+    site = remember(model, [rows(0)])
+    with warnings.catch_warnings(action="error"):
+        with protect(model, optimizer := torch.optim.SGD(model[0].parameters()), [site], free=["2"]):
+            optimizer.step(lambda: step(model[0].parameters()))  # as SAM steps its inner optimiser
+            step(model[2].parameters())
+            step(dense().parameters())
+            model[1].added = nn.Linear(2, 2)  # as peft adds its adapters
+            for part in (model[0], model[1]):
+                with pytest.warns(UserWarning, match="Nothing protects this training"):
+                    step(part.parameters())
+        step(model.parameters())
+
+
+def test_weights_that_cannot_learn_are_named():
+    model = nn.Sequential(nn.Linear(12, 4), nn.LSTM(4, 8))
+    site, optimizer = remember(model, [rows(0)]), torch.optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match="89% of the trained weights, such as 1.weight_hh_l0"):
+        protect(model, optimizer, [site]).remove()
+    with warnings.catch_warnings(action="error"):
+        protect(model, optimizer, [site], free=["1"]).remove()
+        model[1].requires_grad_(False)
+        protect(model, optimizer, [site]).remove()
+
+
+def test_one_pair_or_a_dataset_is_not_taken_for_batches():
+    x, y = blobs((0, 1))
+    for batches, message in ((x, y), "one pair"), (torch.utils.data.TensorDataset(x, y), "DataLoader"):
+        with pytest.raises(ValueError, match=message):
+            remember(dense(), batches)
+
+
 def test_protect_refuses_and_leaves_no_trace():
     model, other = dense(), nn.Sequential(nn.Linear(12, 8), nn.Tanh(), nn.Linear(8, 3))
     site, optimizer = remember(model, [rows(0)]), torch.optim.SGD(model.parameters(), 0.1)
@@ -435,7 +481,9 @@ def test_merge_has_no_order_and_changes_no_input():
     for sites in ([remember(each, [x]) for each, x in zip(copies, xs, strict=True)], None):
         both = merge(base, copies, sites)
         assert not changed(merge(base, copies[::-1], sites and sites[::-1]), state(both))
-        assert_close(state(merge(base, [copies[0], base], sites and sites[:2])), state(copies[0]))
+        assert_close(
+            state(merge(base, [copies[0], copy.deepcopy(base)], sites and sites[:2])), state(copies[0])
+        )
     assert not changed(base, before)
 
 
@@ -462,6 +510,28 @@ def test_an_embedding_follows_the_copy_that_moved_it():
     assert_close(merge(base, copies).weight - base.weight, torch.tensor([[1.0], [1], [0]]).expand(3, 4))
 
 
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_rounding_does_not_dilute_a_head_of_one_copy(half):
+    base = nn.ModuleList([nn.Linear(12, 3), nn.Linear(12, 3)])
+    copies = [copy.deepcopy(base) for _ in range(2)]
+    for i, each in enumerate(copies):
+        each[i] = tuned(each[i], rows(i))
+    both = merge(base, [copies[0].to(half), copies[1].to(half).float()])
+    for i, each in enumerate(copies):
+        assert_close(state(both[i]), state(each[i].float()))
+
+
+def test_sites_in_the_wrong_order_are_refused():
+    base, data = dense(), [(rows(i), torch.arange(64) % 3) for i in range(2)]
+    copies = [tuned(base, x) for x, _ in data]
+    sites = [remember(each, [batch]) for each, batch in zip(copies, data, strict=True)]
+    early = [remember(base, [batch]) for batch in data]
+    for right in (sites, early, zip(early, sites, strict=True)):
+        assert changed(merge(base, copies, right), state(base))
+    with pytest.raises(ValueError, match=r"sites\[0\] was taken from copies\[1\]"):
+        merge(base, copies, sites[::-1])
+
+
 def test_merge_refuses():
     base = dense()
     site, broken, resized = remember(base, [rows(0)]), copy.deepcopy(base), copy.deepcopy(base)
@@ -469,9 +539,10 @@ def test_merge_refuses():
     for message, arguments in {
         "0 copies": ([],),
         "2 copies and 1 sites": ([base, base], [site]),
-        r"copies\[1\] has a NaN": ([base, broken],),
+        r"copies\[1\] has a NaN": ([copy.deepcopy(base), broken],),
+        r"copies\[0\] is `base` itself": ([base],),
         r"copies\[0\] is of another architecture": ([base[:2]],),
-        "site is of another architecture": ([base], [remember(nn.Linear(12, 3), [rows(0)])]),
+        "site is of another architecture": ([copy.deepcopy(base)], [remember(nn.Linear(12, 3), [rows(0)])]),
     }.items():
         with pytest.raises(ValueError, match=message):
             merge(base, *arguments)

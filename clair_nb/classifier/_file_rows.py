@@ -34,7 +34,7 @@ from ._tables import option, some_of
 from .class_statistics import _MAX_FEATURES
 from ..core.extras import require
 
-# %% ../../nbs/9_internals/5_classifier/25_file_rows.ipynb #d10c1ab9
+# %% ../../nbs/9_internals/5_classifier/25_file_rows.ipynb #e696792d
 Row = tuple[int, list[Any]]
 Chunk = tuple[Sequence[int], dict[int, Cells]]  # the rows' numbers, and each column's cells
 _LONGEST_LINE, _TOP, _QUOTED = 2**22, 60, re.compile('"(?:[^"]|"")*+"')
@@ -49,6 +49,7 @@ class Grid:
     separator: str = ""  # none if the format has types
     categorical: Collection[int] = ()  # columns that the format declares to be categories
     named: bool = True  # not if the header is only a frame's positions
+    hidden: int = 0  # how many of a sheet's rows are out of view
     notes: dict[str, None] = field(default_factory=dict)  # on what was left out
 
 
@@ -247,9 +248,9 @@ def _from_text(file: Any, names: Collection[str]) -> Grid:
     )
     return _from_rows(lambda: _without_blanks(split(lines()), len(header[1])), top, header, file, sep)
 
-# %% ../../nbs/9_internals/5_classifier/25_file_rows.ipynb #6a42a814
-def _merged(sheet: Any) -> list[str]:
-    merged, uncalculated = [], False
+# %% ../../nbs/9_internals/5_classifier/25_file_rows.ipynb #d63b33b8
+def _merged_and_hidden(sheet: Any) -> tuple[list[str], int]:
+    merged, hidden, uncalculated = [], 0, False
     with sheet._get_source() as source:
         for _, node in iterparse(source):
             tag = node.tag.rpartition("}")[2]
@@ -260,9 +261,10 @@ def _merged(sheet: Any) -> list[str]:
             elif tag == "mergeCell":
                 merged.append(node.attrib["ref"])
             else:
+                hidden += tag == "row" and node.get("hidden") in ("1", "true") and len(node) > 0
                 uncalculated = False
                 node.clear()
-    return merged
+    return merged, hidden
 
 
 def _sheet_rows(sheet: Any, spans: Iterable[Any] = ()) -> Iterator[Row]:
@@ -304,8 +306,10 @@ def _from_excel(file: Any, names: Collection[str]) -> Grid:
         )
     (_, top, header), sheet = found.pop(best[0]), book[best[0]]
     start = header[0] * (file.header is not False)
-    spans = [span for span in map(openpyxl.utils.range_boundaries, _merged(sheet)) if span[1] > start]
+    merged, hidden = _merged_and_hidden(sheet)
+    spans = [span for span in map(openpyxl.utils.range_boundaries, merged) if span[1] > start]
     grid = _from_rows(partial(_sheet_rows, sheet, spans), top, header, file, "")
+    grid.hidden = hidden
     if rest := [title for title in found if found[title][1]]:
         grid.notes[f"the sheet {sheet.title!r} is read, and not {some_of(rest)}."] = None
     return grid

@@ -85,7 +85,7 @@ class Solution:
             density = logsumexp(self.mixture.log_joint(x[:, self.numbers]), axis=1)
         return novelty(self.linear, x[:, : len(self.linear.features)], density)
 
-# %% ../../nbs/9_internals/5_classifier/65_model.ipynb #5944f593
+# %% ../../nbs/9_internals/5_classifier/65_model.ipynb #58a63390
 def _unpickled(columns: Sequence[str], named: bool, **fields: Any) -> Lesson:
     return Lesson(schema=Schema(dict.fromkeys(columns, "numbers"), named) if columns else None, **fields)
 
@@ -161,9 +161,10 @@ class Model:
         p[:, at] = self.discriminant(shrinkage).probabilities(x, self.prior_weights(priors))
         return p
 
-    def open(self, X: Any, y: Any, labelled: bool, **wishes: Any) -> Source:
-        label = next((one.label_column for one in reversed(self.lessons) if one.label_column), "label")
-        text = next((one.sentence_column for one in reversed(self.lessons) if one.sentence_column), None)
+    def open(self, X: Any, y: Any, labelled: bool, replaced: Sequence[Lesson] = (), **wishes: Any) -> Source:
+        latest = [*replaced, *self.lessons][::-1]
+        label = next((one.label_column for one in latest if one.label_column), "label")
+        text = next((one.sentence_column for one in latest if one.sentence_column), None)
         known = {"schema": self.schema, "features": self.features, "classes": self.labels}
         return open_source(X, y, labelled, label=label, sentences=text, **known, **wishes)
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['row_keys', 'take', 'Rows', 'labelled_rows', 'NothingNew', 'study']
 
-# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #fe070757
+# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #62335eb2
 import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -59,7 +59,7 @@ def row_keys(inputs: Any, table: Table | None, labels: np.ndarray) -> list[int]:
     both = row_hashes(alone, labels)
     return [int.from_bytes(a[:6]) << 16 | b % 2**16 for a, b in zip(alone, both, strict=True)]
 
-# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #27b99baf
+# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #d17c9b73
 def take(inputs: Any, chosen: np.ndarray) -> Any:
     "The rows of a batch for which `chosen` is true."
     if isinstance(inputs, Table):
@@ -83,10 +83,16 @@ class Rows(NamedTuple):
 
 
 def labelled_rows(
-    model: Model, backbone: Backbone, X: Any, y: Any, names: Callable[[Any, int], list[Any]] = lambda *_: []
+    model: Model,
+    backbone: Backbone,
+    X: Any,
+    y: Any,
+    names: Callable[[Any, int], list[Any]] = lambda *_: [],
+    erasing: bool = False,
 ) -> Iterator[Rows]:
     "For work that must know learnt rows again."
-    source, keyed = model.open(X, y, labelled=True), any(one.rows is not None for one in model.lessons)
+    source = model.open(X, y, labelled=True, erasing=erasing)
+    keyed = any(one.rows is not None for one in model.lessons)
     for before, inputs, raw in _with_progress(source):
         assert raw is not None
         labels = as_labels(raw, model.labels, source.from_file)
@@ -189,7 +195,7 @@ def _elsewhere(
     ) as done:
         yield from _in_order(done)
 
-# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #1c59156a
+# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #f3a60d3e
 def _noting_starts(pieces: Iterable[Piece], model: Model, found: list[Lesson]) -> Iterator[Piece]:
     "`pieces`, while `found` gains each lesson that they start with."
     sizes = {lesson: int(lesson.statistics.counts.sum()) for lesson in model.lessons}
@@ -218,6 +224,16 @@ def _check_new(lesson: Lesson, model: Model, starts: list[Lesson], overlap: bool
         )
 
 
+def _warn_of_gains(lesson: Lesson, replaced: Sequence[Lesson]) -> None:
+    for before in (old.schema for old in replaced if old.schema and old.schema.named):
+        if lesson.schema and (more := [name for name in lesson.schema.columns if name not in before.columns]):
+            warnings.warn(
+                f"This lesson learns {some_of(more)}, which the one that it replaces did not. If that is "
+                f"not meant, replace it again with {option('ignore', more[0])}.",
+                stacklevel=5,
+            )
+
+
 def _warn_of_losses(lesson: Lesson, stored: Lesson, model: Model) -> None:
     filled = {feature.column for feature in (*lesson.statistics.features, *model.features)}
     if empty := [name for name in (lesson.schema.columns if lesson.schema else ()) if name not in filled]:
@@ -229,7 +245,7 @@ def _warn_of_losses(lesson: Lesson, stored: Lesson, model: Model) -> None:
             stacklevel=5,
         )
 
-# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #3a118580
+# %% ../../nbs/9_internals/5_classifier/70_study.ipynb #efd31503
 def study(
     model: Model,
     X: Any,
@@ -243,10 +259,12 @@ def study(
     new_only: bool = False,
     jobs: int = 1,
     ray_address: str | None = None,
+    replaced: Sequence[Lesson] = (),  # the lesson that has just left `model`, if any
 ) -> tuple[Backbone, Lesson]:
     "Read the data once, into a lesson that fits `model`."
-    sieve = _Sieve(model) if new_only else None
-    source = model.open(X, y, labelled=True, learning=True, keep=keep)
+    keyed = {old.rows is not None for old in (*model.lessons, *replaced)}
+    sieve = _Sieve(model) if new_only else _Sieve(Model()) if keyed == {True} and not growing else None
+    source = model.open(X, y, labelled=True, replaced=replaced, learning=True, keep=keep)
     stream = _with_progress(source)
     first = next(stream)
     backbone = prepare(_kind(first[1]))
@@ -277,9 +295,11 @@ def study(
         whole, lesson = lesson, lesson.veiled()
         if backbone.name == "none":
             _warn_of_losses(whole, lesson, model)
-    if not sieve and any(old.rows is not None for old in model.lessons):
+            _warn_of_gains(lesson, replaced)
+    if not sieve and True in keyed:
         warnings.warn(
-            f"This lesson was learnt without {option('new_only')}, which is refused until it is forgotten.",
+            f"This lesson was learnt without {option('new_only')}, so single rows cannot be erased from it, "
+            "and that option is refused while the model holds it.",
             stacklevel=4,
         )
     return backbone, replace(lesson, rows=sieve.finish()) if sieve else lesson

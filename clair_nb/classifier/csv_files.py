@@ -50,12 +50,13 @@ class CsvFile:
     sentences: str | None = None  # a column of free text, to learn in place of all the others
     keep: Sequence[str] = ()  # columns to learn though they look like identifiers, with their rare values
 
-# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #1990fb9a
+# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #09eaa83d
 @dataclass(frozen=True)
 class _Context:
     "What the model knows, and wants."
 
     learning: bool = False
+    erasing: bool = False
     schema: Schema | None = None
     features: Sequence[Feature] = ()
     classes: Sequence[Any] = ()
@@ -91,6 +92,8 @@ class _Places:
             found = (self.find(name) for name in names if fold(name) in self.at and not self.headless)
             self.label = next(found, None) if file.path else None
         if self.label is None and labelled:
+            if file.label in columns:
+                raise ValueError(f"the model predicts from {file.label!r}. To make it the label, start anew.")
             self.missing(f"label column {file.label or last!r}", f" Name it with {option('label', ...)}.")
         offered = [j for j in rest if j != self.label]
         if self.headless and known and len(offered) in fits:
@@ -124,7 +127,7 @@ class _Places:
             self.missing(f"column {name!r}")
         return found[0]
 
-# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #07d3b444
+# %% ../../nbs/9_internals/5_classifier/30_csv_files.ipynb #05cc6412
 _IN_A_FRAME = {"text": "astype('category')", "ignore": "drop", "decimal": "to_numeric", "sentences": "a list"}
 
 
@@ -143,6 +146,12 @@ class _Reader:
         with self._naming():
             names = [file.label] if file.label else [model.label, "label"]
             self.grid = grid or open_grid(file, [*names, *(by_name.columns if by_name else ())])
+            if self.grid.hidden:
+                hidden = f"{self.grid.hidden:,} row(s) are hidden or filtered out, and"
+                advice = "To use only those in view, copy them to a new workbook."
+                if model.erasing:
+                    raise ValueError(f"{hidden} would be erased too. {advice}")
+                self.notes.append(f"{hidden} are read too. {advice}")
             places = self.places = _Places(file, self.grid, by_name, model.label, labelled)
             if known and not by_name:
                 self.notes.append("the model has no column names, so columns are matched by position.")

@@ -55,7 +55,7 @@ _SHRINKAGE = Limit(
     lambda x: x is None or isinstance(x, Real) and 1e-10 <= float(x) < np.inf,
 )
 
-# %% ../../nbs/6_data/45_estimator.ipynb #0e2f7e1d
+# %% ../../nbs/6_data/45_estimator.ipynb #9d328369
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     "A classifier that learns lesson by lesson, and gives the answers of one fit to all of them."
 
@@ -99,15 +99,22 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         model = self._current()
         if name is not None or replace:
             require(_NAME, name=name)
-        if name is not None and name in [lesson.name for lesson in model.lessons]:
+        if replaced := [lesson for lesson in model.lessons if lesson.name == name]:
             if not replace:
                 raise ValueError(f"There is already a lesson called {name!r}. Replace it, or pick another.")
-            model = model.without([name])
+            model = model.without([replaced[0].name])
         check_count(len(model.lessons) + 1)
         require(COUNT, jobs=jobs)
         try:
             backbone, lesson = self._study(
-                model, X, y, new_only=new_only, repeats=repeats, jobs=jobs, ray_address=ray_address
+                model,
+                X,
+                y,
+                new_only=new_only,
+                repeats=repeats,
+                jobs=jobs,
+                ray_address=ray_address,
+                replaced=replaced,
             )
         except NothingNew:
             return self
@@ -244,7 +251,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     ) -> Self:
         "Remove rows as if they had never been learnt. Their lessons must have been learnt with `new_only`."
         model, backbone = self._fitted()
-        return self._shrink(erased(model, list(labelled_rows(model, self._ready(model, backbone), X, y))))
+        rows = labelled_rows(model, self._ready(model, backbone), X, y, erasing=True)
+        return self._shrink(erased(model, list(rows)))
 
     def seal(self, names: Sequence[str], name: str) -> Self:
         "Add the lessons `names` into one called `name`. They can then only be forgotten together."

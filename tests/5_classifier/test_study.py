@@ -68,8 +68,8 @@ def test_keys_follow_seal_merge_and_forget():
     assert sizes(clf) == [100, 30]
     assert sizes(clf.forget("old").learn(X[:140], Y[:140], new_only=True)) == [30, 110]
     with pytest.warns(UserWarning, match="without new_only=True"):
-        clf.learn(X[200:220], Y[200:220], "plain")
-    with pytest.raises(ValueError, match="'plain' were learnt without"):
+        clf.partial_fit(X[200:220], Y[200:220])
+    with pytest.raises(ValueError, match="'unnamed' were learnt without"):
         clf.learn(X, Y, new_only=True)
 
 

@@ -192,3 +192,38 @@ def test_merging_two_spellings_of_a_label_is_refused(run):
         run(f"learn {name}.clair data.csv")
     run("merge m.clair a.clair b.clair", error="'setosa'. Make them the same, or insist with --keep 'label'")
     assert "4 classes" in run("merge m.clair a.clair b.clair --keep label")
+
+
+def test_rows_that_a_filter_hides_are_never_erased(run):
+    with pd.ExcelWriter("filtered.xlsx") as writer:
+        FLOWERS.to_excel(writer, index=False)
+        for row in range(4, 152):
+            writer.sheets["Sheet1"].row_dimensions[row].hidden = True
+    assert "150 examples" in run("learn m.clair filtered.xlsx --new-only")
+    assert "148 row(s) are hidden" in run.notes
+    before = Path("m.clair").read_bytes()
+    run("erase m.clair filtered.xlsx", error="would be erased too")
+    assert Path("m.clair").read_bytes() == before
+
+
+@pytest.mark.parametrize("later, start", [("", 100), ("--name first --replace", 0)])
+def test_a_model_that_can_erase_stays_so(run, later, start):
+    for name, rows in {"a": FLOWERS[:100], "b": FLOWERS[start:], "one": FLOWERS[-1:]}.items():
+        save(rows, f"{name}.csv")
+    run("learn m.clair a.csv --name first --new-only")
+    run(f"learn m.clair b.csv {later}")
+    assert "has 149 examples" in run("erase m.clair one.csv")
+    assert ": 1 example" in run("learn m.clair b.csv --new-only")
+
+
+def test_replacing_the_only_lesson_recalls_its_label_and_tells_of_new_columns(run):
+    save(FLOWERS.rename(columns={"label": "species"}))
+    run("learn m.clair data.csv --label species --ignore d --name all")
+    run("learn m.clair data.csv --ignore d --name all --replace")
+    assert not run.notes
+    run("learn m.clair data.csv --name all --replace")
+    assert "--ignore 'd'" in run.notes
+
+
+def test_a_learnt_column_cannot_become_the_label(run, expected):
+    run("learn clean.clair clean.csv --label a", error="the model predicts from 'a'")

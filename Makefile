@@ -20,7 +20,7 @@ test: export FLWR_TELEMETRY_ENABLED = 0
 test: export FLWR_DISABLE_UPDATE_CHECK = 1
 test: .venv/.dev
 	$(BIN)/nbdev_test --n_workers 2
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The reproduction, the benchmark and the CUDA tests, in the Python environment at hand. Repeat it to resume.
 GPU_OUT ?= runs/gpu

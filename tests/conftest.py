@@ -26,6 +26,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs an NVIDIA GPU")
 
 
+def pytest_collection_modifyitems(items):
+    """Flower's tests mostly wait, so they start first and the others run meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_flower.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and os.environ.get("CLAIR_NB_HUB") != "1":
         pytest.skip("downloads a model; set CLAIR_NB_HUB=1 to allow it")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner', 'GradientLearner']
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #4318a40e
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #80034f31
 import copy
 import inspect
 import json
@@ -39,6 +39,7 @@ from ..core._user_code import without_addresses
 from ..core.devices import seeded
 from ..propagation._following import Followed
 from ..propagation._fused import Fused
+from ..propagation.layers import GaussianLayer
 from ..propagation.networks import deterministic_network
 from ..propagation.prediction import Prediction
 
@@ -252,7 +253,7 @@ def _batch_sizes(learner: "GradientLearner", x: Tensor, y: Tensor) -> list[int]:
                 return [*sizes[:-2], sizes[-2] + 1]
     return sizes
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #364f1961
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #3fee39cc
 @dataclass(kw_only=True)
 class GradientLearner(Learner):
     "Trains a network on each task in turn."
@@ -433,6 +434,8 @@ class GradientLearner(Learner):
     # How a learner meets a network that is not ours.
 
     def _adopt(self, net: nn.Module) -> nn.Module:
+        if any(isinstance(layer, GaussianLayer) for layer in net.modules()):
+            raise ValueError(f"{type(self).__name__} needs a network that returns one tensor, not Moments.")
         return net
 
     def _scores(self, x: Tensor) -> Tensor:

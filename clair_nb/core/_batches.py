@@ -266,7 +266,7 @@ def logits_of(model: nn.Module, x: Any) -> Tensor:
     logits, softmax = watcher.before.get(out, (out, False))
     return out.logit(torch.finfo(out.dtype).eps) if softmax and out.shape[1:] in ((), (1,)) else logits
 
-# %% ../../nbs/9_internals/1_core/62_batches.ipynb #fa9035f3
+# %% ../../nbs/9_internals/1_core/62_batches.ipynb #11c6427a
 _PROBABILITIES = (
     "The model returns probabilities, but logits are needed. Remove its final softmax or sigmoid."
 )
@@ -274,7 +274,8 @@ _PROBABILITIES = (
 
 def classes_last(f: Tensor) -> Tensor:
     "Logits with the classes last, in float32 at least. A single logit is class 1's, against zero."
-    if f.grad_fn is not None and f.grad_fn.name().startswith(("Sigmoid", "Softmax")):
+    made_by = None if torch.compiler.is_compiling() else f.grad_fn  # which a compiled step cannot read
+    if made_by is not None and made_by.name().startswith(("Sigmoid", "Softmax")):
         raise ValueError(_PROBABILITIES)
     f = (f[:, None] if f.ndim == 1 else f).to(torch.promote_types(f.dtype, torch.float32))
     return F.pad(f, (1, 0)) if f.shape[-1] == 1 else f

@@ -158,7 +158,7 @@ def _callable(given: Any) -> Any:
         raise ValueError(f"{given} must be a function or a module, not of type {type(found).__name__}.")
     return found
 
-# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #3170591d
+# %% ../../nbs/9_internals/6_experiments/24_methods.ipynb #5b1f72ee
 def make_learner(
     method: str | type[Learner],  # a name in any letter case, an import path or a class
     benchmark: str,  # a benchmark's name, or "folder"
@@ -208,6 +208,7 @@ def run_benchmark(
     if network is not None:
         settings["network"] = _callable(network)
         code.append(settings["network"])
+    check_given(_lookup(method), _name(_lookup(method)), settings)  # before one can shadow an argument
     if (
         epochs is not None
         and hasattr(_lookup(method), "epochs")

@@ -213,11 +213,10 @@ def test_a_setting_out_of_range_is_refused_before_training(method, name, value):
 
 
 @pytest.mark.parametrize("method", ["adaclair", "vcl"])
-def test_weight_decay_warns_that_it_moves_the_variances(method):
-    with pytest.warns(UserWarning, match="variance towards 1"):
-        decayed = taught(METHODS[method](weight_decay=10.0))
-    plain = taught(METHODS[method]())
-    assert decayed.net[0].log_variance.mean() > plain.net[0].log_variance.mean()
+def test_weight_decay_shrinks_the_means_and_does_not_raise_the_variances(method):
+    plain, decayed = (taught(METHODS[method](weight_decay=decay)).net[0] for decay in (0.0, 10.0))
+    assert decayed.weight.norm() < plain.weight.norm()
+    torch.testing.assert_close(decayed.log_variance, plain.log_variance, rtol=0.002, atol=0)
 
 
 @pytest.mark.parametrize("method", ["adaclair", "vcl", "ewc"])

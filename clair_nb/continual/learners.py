@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Learner', 'GradientLearner']
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #80034f31
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #c56da8bf
 import copy
-import inspect
 import json
 import warnings
 from abc import ABC, abstractmethod
@@ -43,9 +42,9 @@ from ..propagation.layers import GaussianLayer
 from ..propagation.networks import deterministic_network
 from ..propagation.prediction import Prediction
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #4ae6cf38
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #1884fe69
 _Trials = Mapping[str, tuple[Any, ...]]
-_OPTIONAL, _STRENGTH = {"optional": True}, inspect.signature(protect).parameters["strength"].default
+_OPTIONAL = {"optional": True}
 _CLIP = Limit("a positive number, or infinite", lambda value: value > 0)
 
 
@@ -253,7 +252,7 @@ def _batch_sizes(learner: "GradientLearner", x: Tensor, y: Tensor) -> list[int]:
                 return [*sizes[:-2], sizes[-2] + 1]
     return sizes
 
-# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #3fee39cc
+# %% ../../nbs/9_internals/3_continual/20_learners.ipynb #f32c83fa
 @dataclass(kw_only=True)
 class GradientLearner(Learner):
     "Trains a network on each task in turn."
@@ -267,7 +266,7 @@ class GradientLearner(Learner):
     clip: Annotated[float, _CLIP] = 1.0  # the largest norm of a gradient
     network: nn.Module | Callable | None = None  # yours, or a function that builds it
     sites: Sequence | str | None = field(default=None, metadata=_OPTIONAL)  # from `remember`, or their files
-    site_strength: NotNegative = field(default=_STRENGTH, metadata=_OPTIONAL)  # `protect`'s `strength`
+    site_strength: NotNegative = field(default=1.0, metadata=_OPTIONAL)  # `protect`'s `strength`
 
     _wants_sites: ClassVar[bool] = True  # would a trained network lose more than its user expects?
     _recordable: ClassVar[bool] = False  # is `step` fit to be a CUDA graph?

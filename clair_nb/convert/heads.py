@@ -49,8 +49,8 @@ def _discriminant(sums: ClassSums) -> tuple[Tensor, Tensor]:
     bias = sums.counts.log() - (weight * (sums.means + centre)).sum(1) / 2
     return weight, bias - bias.mean()
 
-# %% ../../nbs/4_network/44_rebuild_head.ipynb #e36a4355
-_HARMLESS, _BEARABLE = 0.03, 0.15  # drifts
+# %% ../../nbs/4_network/44_rebuild_head.ipynb #5d4c6eaa
+_HARMLESS, _BEARABLE = 0.015, 0.15  # drifts
 _NEVER = -20.0  # the logit of a class that no site saw. Those of the others have a mean of 0
 
 
@@ -109,7 +109,7 @@ def _fitting_sums(site: NetworkSite, found: Any, tolerance: float | None, which:
 def rebuild_head(
     model: nn.Module,  # its last dense layer is replaced in place, and grows if it has too few outputs
     sites: Iterable[NetworkSite],  # remembered with labels, which are class numbers in one numbering
-    tolerance: float | None = None,  # the most drift to accept. By default 0.15 if protected, or else 0.03
+    tolerance: float | None = None,  # the most drift to accept. By default 0.15 if protected, else 0.015
 ) -> None:
     "Make the last dense layer of `model` answer for every class that `sites` saw."
     require(Limit("a number that is not negative", lambda value: value >= 0), tolerance=tolerance or 0)

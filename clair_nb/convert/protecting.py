@@ -140,7 +140,7 @@ class _StoredStatistics:
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
-# %% ../../nbs/4_network/40_protect.ipynb #d8697ffd
+# %% ../../nbs/4_network/40_protect.ipynb #3ea6662d
 _in_force: WeakSet["Protection"] = WeakSet()
 
 
@@ -275,7 +275,7 @@ def protect(
     model: nn.Module,  # plain, or with peft's LoRA
     optimizer: torch.optim.Optimizer,  # any that trains it
     sites: Iterable[NetworkSite],  # of the data whose answers are to be kept
-    strength: float = 1.0,  # λ. More keeps more, and learns more slowly
+    strength: float = 10.0,  # λ. More keeps more, and learns more slowly
     free: Iterable[str] = (),  # names of modules or parameters to leave unprotected, such as a new head
 ) -> Protection:
     "From now on, shape each step of `optimizer` so that it spares what `sites` remember."

@@ -455,10 +455,10 @@ def test_a_small_drift_is_borne_only_after_protected_training():
     model = nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 2))
     model[0].bias.data.zero_()
     site = remember(model, [blobs([0, 1])])
-    model[0].weight.data *= 1.02  # which is a drift of 0.02
+    model[0].weight.data *= 1.01  # which is a drift of 0.01
     with warnings.catch_warnings(action="error"):
         rebuild_head(model, [site])
-    model[0].weight.data *= 1.1 / 1.02
+    model[0].weight.data *= 1.1 / 1.01
     with pytest.warns(UserWarning, match="drifted by 0.100"):
         rebuild_head(model, [site])
     model[0].bias.data += 1e-4  # as a merge would, and protected training would not

@@ -22,7 +22,7 @@ website:
   sidebar:
     style: docked
     collapse-level: 1
-    header: "[The reproduction](/7_experiments/50_reproduction.ipynb) · [Reference](/8_look_up/40_reference.ipynb)"
+    header: "[The reproduction](/7_experiments/04_reproduction.ipynb) · [Reference](/8_look_up/04_reference.ipynb)"
     contents:  # scripts/site_build.py spells the patterns out
       - text: "Home"
         href: index.ipynb

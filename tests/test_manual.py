@@ -133,7 +133,7 @@ def test_the_citation_file_describes_this_release():
 
 
 def test_the_page_for_contributors_gives_each_format_its_version():
-    page = (NBS / "8_look_up/50_contributing.ipynb").read_text(encoding="utf-8")
+    page = (NBS / "8_look_up/05_contributing.ipynb").read_text(encoding="utf-8")
     in_code = {
         (path.parent.name, version)
         for path in (ROOT / "clair_nb").rglob("*.py")

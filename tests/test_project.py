@@ -97,10 +97,10 @@ def test_no_private_name_crosses_a_package():
     ]
 
 
-def test_no_number_repeats():
+def test_pages_are_numbered_with_no_letter_gap_or_repeat():
     for folder in [NBS, *NBS.rglob("?_*/")]:
-        numbers = [path.name.partition("_")[0] for path in folder.glob("*_*") if path.name[0] != "_"]
-        assert len(numbers) == len(set(numbers)), folder.name
+        numbers = [int(path.name.partition("_")[0]) for path in folder.glob("[!_.]*_*")]
+        assert sorted(numbers) == list(range(1, len(numbers) + 1)), folder.name
 
 
 def test_every_link_between_pages_leads_somewhere():

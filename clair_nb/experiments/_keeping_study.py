@@ -512,7 +512,7 @@ def runs(
 
 
 GRIDS = {
-    "plain": (0.1, 0.3, 1.0),
+    "plain": (0.1, 0.3),
     "ewc": (1e2, 1e4),
     "osf": (0.5, 0.9),
     "task arithmetic": (0.15, 0.3, 0.5, 0.7, 1.0),

@@ -10,17 +10,23 @@ unexport PYTHONDONTWRITEBYTECODE
 # A data folder beside the clone saves the download. `make test CLAIR_NB_DATA=` ignores it.
 export CLAIR_NB_DATA ?= $(abspath $(wildcard ../shared/data))
 
-.PHONY: demo test gpu gpu-tests lint export check-exports check-package docs docs-check
+.PHONY: demo test test-notebooks test-package gpu gpu-tests lint export check-exports check-package docs docs-check
 
 demo: .venv/.runtime
 	$(BIN)/clair-nb demo
 
+# The notebooks run while the tests that start other processes wait for them.
 test: export OMP_NUM_THREADS = 1
 test: export FLWR_TELEMETRY_ENABLED = 0
 test: export FLWR_DISABLE_UPDATE_CHECK = 1
 test: .venv/.dev
-	$(BIN)/nbdev_test --n_workers 2
-	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	@$(MAKE) --jobs 2 --keep-going --no-print-directory test-notebooks test-package
+
+test-notebooks:
+	$(BIN)/nbdev_test --n_workers 1
+
+test-package:
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The reproduction, the benchmark and the CUDA tests, in the Python environment at hand. Repeat it to resume.
 GPU_OUT ?= runs/gpu

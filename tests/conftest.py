@@ -1,5 +1,6 @@
 """Fixtures and skips that the whole suite shares. No test needs a download or a GPU to pass."""
 
+import gc
 import os
 import secrets
 import signal
@@ -27,8 +28,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Flower's tests mostly wait, so they start first and the others run meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_flower.py")
+    """The tests on Flower and Ray mostly wait, so their files start first and the others run meanwhile."""
+    on_ray = {item.path for item in items if "cluster" in item.fixturenames}
+    items.sort(key=lambda item: (item.path.name != "test_flower.py", item.path not in on_ray))
+
+
+def pytest_collection_finish():
+    """The imported libraries hold a million objects, which the garbage collector need not visit again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

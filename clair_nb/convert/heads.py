@@ -25,7 +25,7 @@ from clair_nb.convert.remembering import (
 )
 from ..core._checks import Limit, require
 
-# %% ../../nbs/4_network/08_rebuild_head.ipynb #8c1b1006
+# %% ../../nbs/4_network/08_rebuild_head.ipynb #7bc21a83
 def _pooled(lessons: Sequence[ClassSums]) -> ClassSums:
     "The sums of all lessons together. A class may come in several."
     labels, counts, means = (torch.cat(part) for part in list(zip(*lessons, strict=True))[:3])
@@ -38,18 +38,19 @@ def _pooled(lessons: Sequence[ClassSums]) -> ClassSums:
     )
 
 
-def _discriminant(sums: ClassSums) -> tuple[Tensor, Tensor]:
-    "The weights (classes, d) and biases of the linear discriminant."
+def _discriminant(sums: ClassSums, moved: float) -> tuple[Tensor, Tensor]:
+    "The weights (classes, d) and biases of the linear discriminant, for features that drifted by `moved`."
     n, d = (sums.counts - 1).sum().clamp_min(1), len(sums.scatter)
     S, centre = sums.scatter / n, sums.means.mean(0)
     trace, square = S.trace(), S.square().sum()
     shrinkage = ((square + trace**2) / ((n + 1) * (square - trace**2 / d).clamp_min(1e-300))).clamp(1e-4, 1)
-    covariance = (1 - shrinkage) * S + shrinkage * trace / d * torch.eye(d)
+    noise = (20 * moved * d / n) ** 2 * (trace / d + (sums.means - centre).square().mean())
+    covariance = (1 - shrinkage) * S + (shrinkage * trace / d + noise) * torch.eye(d)
     weight = torch.linalg.solve(covariance, (sums.means - centre).T).T
     bias = sums.counts.log() - (weight * (sums.means + centre)).sum(1) / 2
     return weight, bias - bias.mean()
 
-# %% ../../nbs/4_network/08_rebuild_head.ipynb #5d4c6eaa
+# %% ../../nbs/4_network/08_rebuild_head.ipynb #15c5daa3
 _HARMLESS, _BEARABLE = 0.015, 0.15  # drifts
 _NEVER = -20.0  # the logit of a class that no site saw. Those of the others have a mean of 0
 
@@ -77,7 +78,10 @@ def _announce(model: nn.Module, before: int, now: int) -> None:
             config.label2id = {name: i for i, name in config.id2label.items()}
 
 
-def _fitting_sums(site: NetworkSite, found: Any, tolerance: float | None, which: str) -> ClassSums:
+def _fitting_sums(
+    site: NetworkSite, found: Any, tolerance: float | None, which: str
+) -> tuple[ClassSums, float]:
+    "The site's class sums, and the drift since."
     require_fit(site, found)
     if (sums := class_sums(site)) is None:
         raise ValueError(
@@ -102,7 +106,7 @@ def _fitting_sums(site: NetworkSite, found: Any, tolerance: float | None, which:
             + way_round,
             stacklevel=4,
         )
-    return sums
+    return sums, moved
 
 
 @torch.no_grad()
@@ -119,7 +123,7 @@ def rebuild_head(
     lessons = []
     for i, site in enumerate(sites):
         lessons.append(_fitting_sums(site, found, tolerance, f"sites[{i}]"))
-    sums = _pooled(lessons)
+    sums, moved = _pooled([sums for sums, _ in lessons]), max(moved for _, moved in lessons)
     if len(heads := {site.head for site in sites}) > 1:
         raise ValueError(f"The sites were taken through different heads: {sorted(heads)}.")
     if (slot := found[sites[0].head]).adapters:
@@ -131,7 +135,7 @@ def rebuild_head(
     head, before = slot.module, len(slot.tensor)
     size = max(before, int(sums.classes.max()) + 1)
     weight, bias = sums.means.new_zeros(size, len(sums.scatter)), sums.means.new_full([size], _NEVER)
-    weight[sums.classes], bias[sums.classes] = _discriminant(sums)
+    weight[sums.classes], bias[sums.classes] = _discriminant(sums, moved)
     values = (
         {"weight": weight, "bias": bias}
         if head.bias is not None

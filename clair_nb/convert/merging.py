@@ -5,18 +5,28 @@
 # %% auto #0
 __all__ = ['merge']
 
-# %% ../../nbs/4_network/09_merge.ipynb #72dd4dde
+# %% ../../nbs/4_network/09_merge.ipynb #5f99e0d8
 import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import permutations
+from functools import reduce
+from itertools import islice, permutations
+from operator import add
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._wrappers import Slot, as_rows, as_weight, is_transposed, require_finite, slots
-from .remembering import NetworkSite, as_sites, class_sums, drift, module_of, require_fit
+from clair_nb.convert.remembering import (
+    NetworkSite,
+    as_sites,
+    class_sums,
+    drift,
+    module_of,
+    require_fit,
+    scaled,
+)
 from ..sites import LowRank
 
 # %% ../../nbs/4_network/09_merge.ipynb #6b6ff634
@@ -47,7 +57,7 @@ def _average(updates: Sequence[Tensor], table: bool) -> Tensor:
     weights = stacked.square().sum(-1, keepdim=True)
     return (weights * stacked).sum(0) / weights.sum(0).clamp_min(1e-30)
 
-# %% ../../nbs/4_network/09_merge.ipynb #09ec96b5
+# %% ../../nbs/4_network/09_merge.ipynb #6837d90a
 def _update(
     name: str, slot: Slot, table: bool, moved: list[tuple[Tensor, list[NetworkSite] | None]]
 ) -> Tensor:
@@ -66,10 +76,9 @@ def _update(
         return _average(updates, table)
     transposed = known[0] if known else is_transposed(slot)
     updates = [as_rows(update, transposed) for update in updates]
+    given = iter(scaled([site.factor(name) for sites in covering for site in sites]))
     factors: list[Any] = [
-        sum((site.factor(name) for site in sites[1:]), sites[0].factor(name)).to(update)
-        if sites
-        else _stand_in(update)
+        reduce(add, islice(given, len(sites))).to(update) if sites else _stand_in(update)
         for sites, update in zip(covering, updates, strict=True)
     ]
     return as_weight(_solve(updates, factors), shape, transposed)

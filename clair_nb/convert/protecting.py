@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Protection', 'protect']
 
-# %% ../../nbs/4_network/07_protect.ipynb #94a25c2b
+# %% ../../nbs/4_network/07_protect.ipynb #81bca019
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial, reduce
@@ -18,12 +19,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._wrappers import Slot, as_rows, as_weight, require_finite, slots
-from .remembering import MOST_RANK, NetworkSite, as_sites, require_fit, within
+from .remembering import MOST_RANK, NetworkSite, as_sites, require_fit, scaled, within
 from ..core._checks import NOT_NEGATIVE, require
 from ..core._modes import isolated
 from ..sites import Full, LowRank, Precision
 
-# %% ../../nbs/4_network/07_protect.ipynb #d646a1eb
+# %% ../../nbs/4_network/07_protect.ipynb #a2eebd61
 class _Shrink:
     "Multiplies rows by the inverse of `P` = V diag(e) Vᵀ + D."
 
@@ -34,8 +35,8 @@ class _Shrink:
             self.parts = [self.P.to(torch.float64).solve(torch.eye(P.size).double()).float()]
         else:
             V = (P.vectors * P.values.sqrt()).double()
-            core = Full(torch.eye(V.shape[1]) + V.T @ (scaled := V / P.rest[:, None]))
-            self.parts = [1 / P.rest, core.whiten(scaled.T).float()]  # P⁻¹ = D⁻¹ - BᵀB
+            core = Full(torch.eye(V.shape[1]) + V.T @ (over_rest := V / P.rest[:, None]))
+            self.parts = [1 / P.rest, core.whiten(over_rest.T).float()]  # P⁻¹ = D⁻¹ - BᵀB
 
     def __call__(self, rows: Tensor) -> Tensor:
         self.parts = [part.to(rows) for part in self.parts]
@@ -70,12 +71,20 @@ def _shape_up(shrink: _Shrink, down: Tensor, step: Tensor) -> Tensor:
     prior, posterior = (R @ R.T).cpu().double(), (R @ (shrink.P @ R.T)).cpu().double()
     return (step.flatten(1) @ (prior @ torch.linalg.pinv(posterior, hermitian=True)).to(step)).view_as(step)
 
-# %% ../../nbs/4_network/07_protect.ipynb #d5ed3cb3
+# %% ../../nbs/4_network/07_protect.ipynb #3994f58d
 _Shape = Callable[[Tensor], Tensor] | None  # None holds the parameter still
 
 
+def _overlap(slot: Slot) -> float:
+    "How many of a convolution's patches hold each input. For a dense layer it is 1."
+    strides = getattr(slot.module, "stride", ())
+    return math.prod(
+        max(1, size / stride) for size, stride in zip(slot.tensor.shape[2:], strides, strict=False)
+    )
+
+
 def _shrink_of(sites: list[NetworkSite], name: str, strength: float) -> _Shrink:
-    return _shrink([site.factor(name) for site in sites], strength)
+    return _shrink([scaled([site.factor(name)])[0] for site in sites], strength)
 
 
 class _Plan:
@@ -107,7 +116,7 @@ class _Plan:
             if not all(name in site.layers for site in users):
                 continue
             if (key := tuple((id(site), site.layers[name][0]) for site in users)) not in shrinks:
-                shrinks[key] = cache(partial(_shrink_of, users, name, strength))
+                shrinks[key] = cache(partial(_shrink_of, users, name, strength / _overlap(slot)))
             if not (tensor.requires_grad or adapters):
                 self.shapes[tensor] = partial(_shape_thawed, shrinks[key], users[0].layers[name][1])
                 continue

@@ -46,7 +46,7 @@ class ClassSums(NamedTuple):
     means: Tensor  # (k, d)
     scatter: Tensor  # (d, d), of each row about its class's mean
 
-# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #bddda6d9
+# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #b02341e7
 class NetworkSite:
     "What `remember` keeps of a network's inputs. It holds no weights and no examples."
 
@@ -64,7 +64,7 @@ class NetworkSite:
         self,
         name: str,  # of a covered weight, as in the plain network's `named_parameters`
     ) -> LowRank:
-        "The matrix A of that layer's inputs, scaled to a mean diagonal of 1."
+        "The matrix A of that layer: the mean of a aᵀ over its inputs."
         parts = (f"{self.layers[name][0]}/{part}" for part in ("vectors", "values", "rest"))
         return LowRank(*(self._tensors[part].float() for part in parts))
 
@@ -103,7 +103,7 @@ def load_site(
         raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
     return NetworkSite(document, tensors)
 
-# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #bba759a1
+# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #579e3ec0
 def as_sites(sites: Any) -> list[NetworkSite]:
     found = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
     for site in found:
@@ -112,6 +112,12 @@ def as_sites(sites: Any) -> list[NetworkSite]:
                 f"`sites` must come from remember() or load_site(), but holds a {type(site).__name__}."
             )
     return found
+
+
+def scaled(factors: Sequence[LowRank]) -> list[LowRank]:
+    "The factors over one number, after which their diagonals have a mean of 1."
+    scale = math.fsum(A.diagonal().mean().item() for A in factors)
+    return [A * (len(factors) / (scale or 1.0)) for A in factors]
 
 
 def within(name: str, parts: Iterable[str]) -> bool:
@@ -237,7 +243,7 @@ def drift(site: NetworkSite, found: Mapping[str, Slot]) -> float:
     pairs = ((now, site._tensors[name]) for name, now in _responses(site, found).items())
     return math.hypot(*(float((now - then).norm() / then.norm().clamp_min(1e-3)) for now, then in pairs))
 
-# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #4a142b0e
+# %% ../../nbs/9_internals/2_networks/13_remember.ipynb #d59e82e6
 MOST_RANK = 512
 _LEAST_RANK, _PROBES, _PATCHES = 64, 8, 16
 
@@ -295,7 +301,6 @@ def _rank_within(budget: float, widths: Sequence[int]) -> int:
 
 
 def _compressed(A: Precision, rank: int) -> dict[str, Tensor]:
-    scale = A.diagonal().mean().item() or 1.0
     A = (
         (A if isinstance(A, LowRank) and len(A.values) <= rank else LowRank.of(A, rank))
         .to("cpu")
@@ -303,7 +308,7 @@ def _compressed(A: Precision, rank: int) -> dict[str, Tensor]:
     )
     probes = A.vectors * A.values.sqrt() @ torch.randn(len(A.values), _PROBES)
     probes += A.rest.sqrt()[:, None] * torch.randn_like(probes)
-    return {"vectors": A.vectors.half(), "values": A.values / scale, "rest": A.rest / scale, "probes": probes}
+    return {"vectors": A.vectors.half(), "values": A.values, "rest": A.rest, "probes": probes}
 
 
 def finish(seen: Pass, rank: int | None) -> NetworkSite:

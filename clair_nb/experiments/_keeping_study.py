@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MINILM', 'Batches', 'SUITES', 'GRIDS', 'STRENGTH', 'sentences', 'Suite', 'is_text', 'tasks', 'Network', 'pretrained',
-           'train', 'accuracy', 'Study', 'bert_memory', 'runs', 'tested']
+           'train', 'accuracy', 'Study', 'bert_memory', 'runs', 'chosen', 'tested']
 
 # %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #52e65f92
 import copy
@@ -58,7 +58,7 @@ def sentences(name: str, part: str) -> list[tuple[str, int]]:
     found = [found[i] for i in np.random.RandomState(0).permutation(len(found))]
     return found[:-2000] if part == "train" else found[-2000:]
 
-# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #d12c1fb1
+# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #21d24032
 Batches = list[tuple[Any, Tensor]]
 
 
@@ -67,14 +67,15 @@ class Suite(NamedTuple):
     lessons: int  # into how many the classes are dealt; 0 keeps a head for each set
     rows: dict[str, int]  # of one task
     batch: int
+    passes: int = 1  # over each task's rows
 
 
 _TEXT, _IMAGES = ("trec", "sst2", "emotion", "mpqa"), ("cifar10-sample", "mnist", "fashion-mnist")
 SUITES = {
     "text": Suite(_TEXT, 0, {"train": 640, "validation": 200, "test": 400}, 16),
     "images": Suite(_IMAGES, 0, {"train": 2048, "validation": 500, "test": 1000}, 32),
-    "intents": Suite(("banking77",), 4, {"train": 480, "validation": 200, "test": 300}, 16),
-    "objects": Suite(_IMAGES, 6, {"train": 960, "validation": 250, "test": 500}, 32),
+    "intents": Suite(("banking77",), 4, {"train": 480, "validation": 500, "test": 760}, 16, 2),
+    "objects": Suite(_IMAGES, 6, {"train": 960, "validation": 250, "test": 500}, 32, 2),
 }
 
 
@@ -105,7 +106,7 @@ def _inputs(x: Any) -> Any:
 
 
 def _rows(suite: str, part: str, random: np.random.RandomState) -> list[tuple[Any, Tensor]]:
-    sets, lessons, rows, _ = SUITES[suite]
+    sets, lessons, rows, *_ = SUITES[suite]
     found, first_class = [], 0
     for name in sets:
         x, y = _pool(name, part == "test")
@@ -246,7 +247,7 @@ def _osf(net: Network, batches: Batches, lr: float, kept: float) -> None:
     for p in trainable:
         p.requires_grad_()
 
-# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #db5680cd
+# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #f52de20b
 class Study:
     "One suite under one seed. Networks and sites that several rows share are kept in the folder `scratch`."
 
@@ -275,12 +276,15 @@ class Study:
         net.task = 0 if self.one_output else task
         return net
 
+    def train(self, net: Network, batches: Batches, slower: float = 1.0, attach: Any = None) -> Network:
+        train(net, batches * SUITES[self.suite].passes, self.lr * slower, attach)
+        return net
+
     def alone(self, task: int) -> Network:
         "The pretrained network, fine-tuned on one task."
 
         def make() -> Network:
-            train(net := self.turned(pretrained(self.suite, self.seed), task), self.tasks[task], self.lr)
-            return net
+            return self.train(self.turned(pretrained(self.suite, self.seed), task), self.tasks[task])
 
         return self._network(("alone", task), make, task)
 
@@ -310,20 +314,15 @@ class Study:
             if self.one_output and method != "protected, same head":
                 net.heads = pretrained(self.suite, self.seed).heads
             if method == "plain":
-                train(net, batches, self.lr * value)
+                self.train(net, batches, value)
             elif method == "ewc":
-                train(net, batches, self.lr, partial(_ewc, net, self.fisher(value, task - 1), value))
+                self.train(net, batches, attach=partial(_ewc, net, self.fisher(value, task - 1), value))
             elif method == "osf":
                 _osf(net, batches, self.lr, value)
             else:
                 sites = [self.site(method, value, earlier) for earlier in range(task)]
                 free = ["heads"] * (self.one_output and method == "protected")
-                train(
-                    net,
-                    batches,
-                    self.lr,
-                    partial(protect, net, sites=sites, strength=value, free=free),
-                )
+                self.train(net, batches, attach=partial(protect, net, sites=sites, strength=value, free=free))
             return net
 
         return self._network((method, value, task), make, task) if task else self.alone(0)
@@ -332,8 +331,7 @@ class Study:
         "One network, trained on the rows of every lesson, mixed."
 
         def make() -> Network:
-            train(net := pretrained(self.suite, self.seed), tasks(self.suite, "mixed", self.seed)[0], self.lr)
-            return net
+            return self.train(pretrained(self.suite, self.seed), tasks(self.suite, "mixed", self.seed)[0])
 
         return self._network(("joint",), make, 0)
 
@@ -492,7 +490,7 @@ def bert_memory() -> dict[str, float]:
     covered = sum(base.get_parameter(name).nbytes for name in sites[0].layers)
     return {"peak_gb": int(peak) * 1024 / 1e9, "site_mb": sites[0].nbytes / 1e6, "covered_mb": covered / 1e6}
 
-# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #ad9e4c93
+# %% ../../nbs/9_internals/6_experiments/12_keeping_study.ipynb #a9f0417b
 def _run(scratch: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     suite, method, value, lr, part, seed = (
         config[key] for key in ("suite", "method", "value", "lr", "part", "seed")
@@ -512,27 +510,28 @@ def runs(
 
 
 GRIDS = {
-    "plain": (0.1, 0.3),
-    "ewc": (1e2, 1e4),
-    "osf": (0.5, 0.9),
+    "plain": (0.03, 0.1, 0.3, 1.0),
+    "ewc": (1e2, 1e3, 1e4, 1e5, 1e6),
+    "osf": (0.5, 0.9, 0.97),
     "task arithmetic": (0.15, 0.3, 0.5, 0.7, 1.0),
     "ties": (0.4, 0.7, 1.0, 1.4),
-    "regmean": (0.5, 0.9, 0.99),
-    "iso-c": (0.7, 1.0, 1.5),
+    "regmean": (0.5, 0.9, 0.99, 1.0),
+    "iso-c": (0.7, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0),
 }
 STRENGTH = signature(protect).parameters["strength"].default
+
+
+def chosen(folder: Path, scratch: Path, suite: str, method: str, lr: float) -> float | None:
+    "The value with which a method is tested."
+    if method not in GRIDS:
+        return STRENGTH if method.startswith("protected") else 1.0 if method == "untuned plain" else None
+    some = partial(runs, folder, scratch, suite, method)
+    return max(GRIDS[method], key=lambda v: fmean(some(v, lr, "validation", [0])[0]["accuracy"]))
 
 
 def tested(
     folder: Path, scratch: Path, suite: str, method: str, lr: float, seeds: Any
 ) -> list[dict[str, Any]]:
     "One cell of a table: the method's runs on the test rows."
-    value, some = (
-        STRENGTH if method.startswith("protected") else None,
-        partial(runs, folder, scratch, suite, method),
-    )
-    if SUITES[suite].lessons and method.startswith("plain"):
-        value = 1.0  # it is there to show stale sums
-    elif method in GRIDS:
-        value = max(GRIDS[method], key=lambda v: fmean(some(v, lr, "validation", [0])[0]["accuracy"]))
-    return some(value, lr, "test", seeds)
+    value = chosen(folder, scratch, suite, method, lr)
+    return runs(folder, scratch, suite, method.removeprefix("untuned "), value, lr, "test", seeds)

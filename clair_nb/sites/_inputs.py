@@ -181,7 +181,7 @@ def visit_inputs(
         reader.flush()
     return output
 
-# %% ../../nbs/9_internals/2_networks/11_layer_inputs.ipynb #d3ff8805
+# %% ../../nbs/9_internals/2_networks/11_layer_inputs.ipynb #f1d2b600
 _WIDEST, _BUFFER = 8192, 4096
 
 
@@ -199,9 +199,12 @@ class Gram:
             self._buffer.append(rows)
             if sum(map(len, self._buffer)) >= _BUFFER:
                 self._compress(self.rank)
+        elif self.rank is not None and 2 * self.count < d:  # so few rows are cheaper than their square
+            self._buffer.append(rows)
         elif self.rank is None and d > _WIDEST:
             self._total = rows.square().sum(0) + (0 if self._total is None else self._total)
         else:
+            rows, self._buffer = torch.cat([*self._buffer, rows]) if self._buffer else rows, []
             with no_autocast(rows.device):
                 self._total = rows.new_zeros(d, d) if self._total is None else self._total
                 for i in range(0, d, step := max(128, d // 8)):  # only the upper triangle, in strips
@@ -216,7 +219,7 @@ class Gram:
     def over(self, count: float) -> Precision:
         "The sum, divided by `count`."
         if self._buffer and self.rank:
-            self._compress(self.rank)
+            self._compress(min(self.rank, max(1, self.count)))
         if isinstance(self._total, LowRank):
             return self._total * (1 / count)
         total = require_finite(self._total) / count

@@ -112,8 +112,16 @@ def test_padding_changes_no_site(kind):
 
 def test_a_site_is_at_most_half_the_size_of_its_weights(tmp_path):
     model = nn.Sequential(nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 4))
-    remember(model, [(torch.randn(64, 400), torch.arange(64) % 4)]).save(tmp_path / "site")
+    remember(model, [(torch.randn(400, 400), torch.arange(400) % 4)]).save(tmp_path / "site")
     assert 0.45 < (tmp_path / "site").stat().st_size / sum(layer.weight.nbytes for layer in model[::2]) <= 0.5
+
+
+@pytest.mark.parametrize("count", [1, 19, 20, 45])
+def test_few_rows_and_many_give_the_mean_outer_product(count):
+    x = torch.randn(count, 40)
+    factor = remember(nn.Linear(40, 2), x.split(7)).factor("weight")
+    assert_close(factor.dense(), x.T @ x / count, atol=5e-3, rtol=0)
+    assert len(factor.values) == (count if count < 20 else 40)
 
 
 def test_the_file_keeps_everything_and_notices_damage(tmp_path):
@@ -143,7 +151,7 @@ def waves():
 def test_a_site_of_format_1_opens_whole():
     model, x, y = waves()
     site = load_site(FIXTURE)
-    assert_close(site.factor("0.weight").dense(), x.T @ x / x.square().sum(0).mean(), atol=2e-3, rtol=0)
+    assert_close(site.factor("0.weight").dense(), x.T @ x / len(x), atol=1e-3, rtol=0)
     rebuild_head(kept := copy.deepcopy(model), [site], tolerance=1e-4)
     rebuild_head(kept, [site])
     rebuild_head(model, [remember(model, [(x, y)])])
@@ -197,12 +205,15 @@ def test_ivon_is_protected():
     assert changed(model, before) == {"0.weight", "2.weight"}
 
 
-@pytest.mark.parametrize("kind", ["conv", "Conv1D", "wide", "subclass"])
+@pytest.mark.parametrize("kind", ["conv", "patches", "Conv1D", "wide", "subclass"])
 def test_a_step_is_multiplied_by_the_inverse(kind):
     """Against the matrices themselves. Three sites are more than a wide layer's rank can hold."""
-    if kind == "conv":
-        model, xs = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), torch.randn(3, 9, 2, 3, 3)
-        inputs = [F.unfold(x, 2).mT.flatten(0, 1) for x in xs]
+    if stride := {"conv": 1, "patches": 2}.get(kind):
+        model, xs = (
+            nn.Conv2d(2, 3, 2, stride).to(memory_format=torch.channels_last),
+            torch.randn(3, 9, 2, 4, 4),
+        )
+        inputs = [F.unfold(x, 2, stride=stride).mT.flatten(0, 1) for x in xs]
     elif kind == "Conv1D":
         model = pytest.importorskip("transformers.pytorch_utils").Conv1D(5, 5)
         inputs = xs = torch.randn(3, 9, 5)
@@ -220,7 +231,7 @@ def test_a_step_is_multiplied_by_the_inverse(kind):
     before, model.weight.grad = model.weight.detach().clone(), (step := torch.randn_like(model.weight))
     optimizer.step()
     step, got = (t.T if kind == "Conv1D" else t.flatten(1) for t in (step, before - model.weight.detach()))
-    A = sum(a.T @ a / a.square().sum(0).mean() for a in inputs)
+    A = sum(a.T @ a / a.square().sum(0).mean() for a in inputs) / (4 if kind == "conv" else 1)
     assert_close(got, torch.linalg.solve(torch.eye(len(A)) + 2 * A, step.T).T, atol=5e-3, rtol=0)
 
 
@@ -451,6 +462,21 @@ def test_stale_or_missing_sums_are_refused():
         rebuild_head(model.append(nn.ReLU()), [remember(model, [lesson])])
 
 
+def test_a_small_drift_does_not_lose_a_class_of_few_rows():
+    """The classes differ much in one feature, and a little in others that hardly vary, but then drift."""
+    model, y = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 2)), torch.arange(20) % 2
+    nn.init.eye_(model[0].weight)
+    x = 0.001 * torch.randn(20, 64) + 0.01 * (2 * y[:, None] - 1)
+    x[:, 0], x[:, 1] = 2, 2 * y - 1 + 0.3 * torch.randn(20)
+    site = remember(model, [(x, y)])
+    rebuild_head(fresh := copy.deepcopy(model), [site])
+    for each in model, fresh:
+        each[0].weight.data[2:, 0] += 0.015
+    with pytest.warns(UserWarning, match="drifted"):
+        rebuild_head(model, [site])
+    assert (fresh(x).argmax(1) == y).float().mean() < 0.8 and torch.equal(model(x).argmax(1), y)
+
+
 def test_a_small_drift_is_borne_only_after_protected_training():
     model = nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 2))
     model[0].bias.data.zero_()
@@ -473,6 +499,16 @@ def test_a_small_drift_is_borne_only_after_protected_training():
 def tuned(base, x):
     model = copy.deepcopy(base)
     return fit(model, torch.optim.SGD(model.parameters(), 0.5), x, (x[:, :3] + x[:, 8:11]).argmax(1), 20)
+
+
+def test_the_task_with_larger_inputs_has_more_say():
+    """Two copies disagree on one weight. Least squares on both tasks' rows weighs them 9 to 1."""
+    base, x = nn.Linear(1, 1, bias=False), torch.randn(20, 1)
+    copies = [copy.deepcopy(base) for _ in range(2)]
+    copies[0].weight.data += 1
+    copies[1].weight.data -= 1
+    merged = merge(base, copies, [remember(copies[0], [3 * x]), remember(copies[1], [x])])
+    assert (merged.weight - base.weight).item() == pytest.approx((1.8 - 0.2) / (2 + 0.3), abs=1e-3)
 
 
 def test_merge_has_no_order_and_changes_no_input():

@@ -78,19 +78,27 @@ def _announce(model: nn.Module, before: int, now: int) -> None:
             config.label2id = {name: i for i, name in config.id2label.items()}
 
 
-def _fitting_sums(
-    site: NetworkSite, found: Any, tolerance: float | None, which: str
-) -> tuple[ClassSums, float]:
-    "The site's class sums, and the drift since."
+def _sums_of(site: NetworkSite, found: Any, which: str) -> ClassSums:
     require_fit(site, found)
     if (sums := class_sums(site)) is None:
         raise ValueError(
             f"{which} has no class sums. remember() takes them if each row has one class number, "
             "and the model's logits are the outputs of its last dense layer."
         )
+    return sums
+
+
+def _spread(sums: ClassSums) -> float:
+    "The features' standard deviation, as a share of their root mean square."
+    square = sums.scatter.trace() + sums.counts @ sums.means.square().sum(1)
+    return float(1 - (sums.counts @ sums.means).square().sum() / sums.counts.sum() / square) ** 0.5
+
+
+def _borne_drift(site: NetworkSite, found: Any, tolerance: float | None, spread: float, which: str) -> float:
+    "The drift since `site`, unless it is too much."
     moved, limit = drift(site, found), tolerance
     if limit is None:
-        limit = _BEARABLE if was_held(site, found) else _HARMLESS
+        limit = spread * (_BEARABLE if was_held(site, found) else _HARMLESS)
     way_round = (
         "Take the sums again: call remember() with the model as it is now and some rows of each class. "
         "Each owner can do so on their own rows. Or train again, and give protect() more `strength`."
@@ -98,40 +106,40 @@ def _fitting_sums(
     if moved > limit:
         raise ValueError(
             f"The class sums of {which} no longer fit: the model has drifted by {moved:.3f}, and `tolerance` "
-            f"is {limit}. Merging does that, and so does training with too little protection. {way_round}"
+            f"is {limit:.3g}. Merging does that, and so does training with too little protection. {way_round}"
         )
-    if tolerance is None and moved > _HARMLESS:
+    if tolerance is None and moved > spread * _HARMLESS:
         warnings.warn(
             f"The model has drifted by {moved:.3f} since {which}, which may cost its classes accuracy. "
             + way_round,
             stacklevel=4,
         )
-    return sums, moved
+    return moved
 
 
 @torch.no_grad()
 def rebuild_head(
     model: nn.Module,  # its last dense layer is replaced in place, and grows if it has too few outputs
     sites: Iterable[NetworkSite],  # remembered with labels, which are class numbers in one numbering
-    tolerance: float | None = None,  # the most drift to accept. By default 0.15 if protected, else 0.015
+    tolerance: float | None = None,  # the most drift to accept. By default see the table of stale sums
 ) -> None:
     "Make the last dense layer of `model` answer for every class that `sites` saw."
     require(Limit("a number that is not negative", lambda value: value >= 0), tolerance=tolerance or 0)
     found, sites = slots(model), as_sites(sites)
     if not sites:
         raise ValueError("`sites` is empty.")
-    lessons = []
-    for i, site in enumerate(sites):
-        lessons.append(_fitting_sums(site, found, tolerance, f"sites[{i}]"))
-    sums, moved = _pooled([sums for sums, _ in lessons]), max(moved for _, moved in lessons)
+    lessons = [_sums_of(site, found, f"sites[{i}]") for i, site in enumerate(sites)]
     if len(heads := {site.head for site in sites}) > 1:
         raise ValueError(f"The sites were taken through different heads: {sorted(heads)}.")
     if (slot := found[sites[0].head]).adapters:
         raise ValueError(
             f"{sites[0].head} carries a LoRA adapter. Put the head in peft's modules_to_save instead."
         )
+    sums, moved = _pooled(lessons), 0.0
     if not sums.scatter.trace() > 1e-12 * sums.means.square().sum():
         raise ValueError("The sites show no spread within a class. Remember several rows of each.")
+    for i, site in enumerate(sites):
+        moved = max(moved, _borne_drift(site, found, tolerance, _spread(sums), f"sites[{i}]"))
     head, before = slot.module, len(slot.tensor)
     size = max(before, int(sums.classes.max()) + 1)
     weight, bias = sums.means.new_zeros(size, len(sums.scatter)), sums.means.new_full([size], _NEVER)

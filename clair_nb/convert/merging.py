@@ -106,6 +106,49 @@ def _changed(new: Tensor, old: Tensor) -> bool:
     return not any(torch.equal(new, old.to(kind).to(old)) for kind in (old.dtype, torch.bfloat16, torch.half))
 
 
+def _require_descent(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]], left: set[str]) -> None:
+    "Regressed on its base's weights, a copy's have a slope near 1, and a stranger's near 0."
+    weights = {
+        name: slot.tensor
+        for name, slot in base.items()
+        if isinstance(slot.tensor, nn.Parameter) and slot.tensor.ndim > 1 and module_of(name) not in left
+    }
+    if sum(map(torch.numel, weights.values())) < 10_000:  # so few may be wholly learnt anew
+        return
+    square = sum(float(old.float().norm()) ** 2 for old in weights.values())
+    for i, found in enumerate(copies):
+        products = (
+            found[name].value().to(old.device).float().flatten() @ old.float().flatten()
+            for name, old in weights.items()
+        )
+        if abs(sum(map(float, products))) < 0.2 * square:
+            raise ValueError(
+                f"copies[{i}] was not fine-tuned from `base`: their weights are unrelated. "
+                "Load into `base` the weights from which every copy began."
+            )
+
+
+def _require_like_inputs(copies: Sequence[Mapping[str, Slot]]) -> None:
+    "A batch norm has one variance for all tasks, so the copies' must be alike."
+    worst, where = 1.0, ""
+    for name in (name for name in copies[0] if name.endswith("running_var")):
+        variances = [found[name].value().cpu().float() + 1e-5 for found in copies]
+        if used := [each for each in variances if each.ne(1 + 1e-5).any()]:
+            least, most = torch.stack(used).aminmax(dim=0)
+            worst, where = max((worst, where), (float((most / least).median()), name))
+    if worst > 16:
+        raise ValueError(
+            f"The copies' {where} differ by a factor of {worst:.0f}, so no one batch norm can serve them. "
+            "Scale every task's inputs alike, and fine-tune again."
+        )
+    if worst > 2:
+        warnings.warn(
+            f"The copies' {where} differ by a factor of {worst:.1f}, and their average will cost accuracy. "
+            "Check each task. Copies merge better if their batch norms were in eval() while they trained.",
+            stacklevel=4,
+        )
+
+
 def _require_order(owned: Sequence[list[NetworkSite] | None], copies: Sequence[Mapping[str, Slot]]) -> None:
     "A site with class sums also holds its network's responses, which tell whose it is."
     telling = [[site for site in sites or () if class_sums(site)] for sites in owned]
@@ -147,7 +190,9 @@ def merge(
     for each, found in zip(owned, tuned, strict=True):
         for site in each or ():
             require_fit(site, found)
+    _require_descent(start, tuned, left)
     _require_order(owned, tuned)
+    _require_like_inputs(tuned)
     tables = {
         id(slot.tensor) for slot in start.values() if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
     }

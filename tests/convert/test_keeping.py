@@ -472,8 +472,7 @@ def test_a_small_drift_does_not_lose_a_class_of_few_rows():
     rebuild_head(fresh := copy.deepcopy(model), [site])
     for each in model, fresh:
         each[0].weight.data[2:, 0] += 0.015
-    with pytest.warns(UserWarning, match="drifted"):
-        rebuild_head(model, [site])
+    rebuild_head(model, [site], tolerance=0.15)
     assert (fresh(x).argmax(1) == y).float().mean() < 0.8 and torch.equal(model(x).argmax(1), y)
 
 
@@ -491,6 +490,19 @@ def test_a_small_drift_is_borne_only_after_protected_training():
     with pytest.raises(ValueError, match="no longer fit"):
         rebuild_head(model, [site])
     rebuild_head(model, [site], tolerance=0.11)
+
+
+def test_drift_is_judged_against_how_much_the_features_vary():
+    """The features are 10 ± 0.2, so a drift of 0.02 moves each class onto the next."""
+    model, y = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 3)), torch.arange(300) % 3
+    nn.init.eye_(model[0].weight)
+    x = 9.8 + 0.2 * y[:, None] + 0.05 * torch.randn(300, 4)
+    site = remember(model, [(x, y)])
+    model[0].weight.data *= 1.02
+    with pytest.raises(ValueError, match="no longer fit"):
+        rebuild_head(model, [site])
+    rebuild_head(model, [site], tolerance=1)
+    assert (model(x).argmax(1) == y).float().mean() < 0.5
 
 
 # merge
@@ -566,6 +578,35 @@ def test_sites_in_the_wrong_order_are_refused():
         assert changed(merge(base, copies, right), state(base))
     with pytest.raises(ValueError, match=r"sites\[0\] was taken from copies\[1\]"):
         merge(base, copies, sites[::-1])
+
+
+def test_a_base_that_was_never_loaded_is_refused():
+    def build():
+        return nn.Sequential(nn.Linear(12, 100), nn.Tanh(), nn.Linear(100, 100), nn.Linear(100, 3))
+
+    copies = [fit(each := build(), torch.optim.Adam(each.parameters()), rows(0), torch.arange(64) % 3)]
+    copies.append(copy.deepcopy(each))
+    each[3].reset_parameters()  # a head of its own is no sign of another base
+    assert changed(merge(copies[1], copies[:1]), state(copies[1]))
+    with pytest.raises(ValueError, match=r"copies\[0\] was not fine-tuned from `base`"):
+        merge(build(), copies)
+
+
+def test_batch_norms_that_saw_other_scales_are_noticed():
+    base, x = nn.ModuleList(nn.BatchNorm1d(4, momentum=1) for _ in range(2)), torch.randn(64, 4)
+
+    def seen(scale, layer=0):
+        (each := copy.deepcopy(base))[layer](scale * x)
+        return each
+
+    with warnings.catch_warnings(action="error"):
+        assert_close(merge(base, [seen(1), seen(1.2)])[0].running_var, 1.22 * x.var(0))
+        merge(base, [seen(1), seen(10, layer=1)])  # each task has its own
+    with pytest.warns(UserWarning, match="factor of 9.0") as caught:
+        merge(base, [seen(1), seen(3)])
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="0.running_var differ by a factor of 100"):
+        merge(base, [seen(1), seen(10)])
 
 
 def test_merge_refuses():

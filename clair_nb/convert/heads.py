@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._wrappers import slots
+from ._wrappers import slots, unsaved_by_peft
 from clair_nb.convert.remembering import (
     ClassSums,
     NetworkSite,
@@ -106,7 +106,8 @@ def _borne_drift(site: NetworkSite, found: Any, tolerance: float | None, spread:
     if moved > limit:
         raise ValueError(
             f"The class sums of {which} no longer fit: the model has drifted by {moved:.3f}, and `tolerance` "
-            f"is {limit:.3g}. Merging does that, and so does training with too little protection. {way_round}"
+            f"is {limit:.3g}. Merging does that, and so does training with too little protection. "
+            f"{way_round} To accept the loss of accuracy instead, pass a larger `tolerance`."
         )
     if tolerance is None and moved > spread * _HARMLESS:
         warnings.warn(
@@ -131,9 +132,10 @@ def rebuild_head(
     lessons = [_sums_of(site, found, f"sites[{i}]") for i, site in enumerate(sites)]
     if len(heads := {site.head for site in sites}) > 1:
         raise ValueError(f"The sites were taken through different heads: {sorted(heads)}.")
-    if (slot := found[sites[0].head]).adapters:
+    if (slot := found[sites[0].head]).adapters or unsaved_by_peft(model, slot.module):
         raise ValueError(
-            f"{sites[0].head} carries a LoRA adapter. Put the head in peft's modules_to_save instead."
+            f"peft would not save the new {sites[0].head}. Call merge_and_unload() first, "
+            'or put the head in modules_to_save, as task_type="SEQ_CLS" does.'
         )
     sums, moved = _pooled(lessons), 0.0
     if not sums.scatter.trace() > 1e-12 * sums.means.square().sum():

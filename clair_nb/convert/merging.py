@@ -10,7 +10,7 @@ import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from itertools import islice, permutations
+from itertools import combinations, islice, permutations
 from operator import add
 from typing import Any
 
@@ -76,11 +76,11 @@ def _update(
         return _average(updates, table)
     transposed = known[0] if known else is_transposed(slot)
     updates = [as_rows(update, transposed) for update in updates]
-    given = iter(scaled([site.factor(name) for sites in covering for site in sites]))
-    factors: list[Any] = [
-        reduce(add, islice(given, len(sites))).to(update) if sites else _stand_in(update)
-        for sites, update in zip(covering, updates, strict=True)
-    ]
+    if all(covering):
+        given = iter(scaled([site.factor(name) for sites in covering for site in sites]))
+        factors: list[Any] = [reduce(add, islice(given, len(sites))).to(updates[0]) for sites in covering]
+    else:
+        factors = [_stand_in(update) for update in updates]
     return as_weight(_solve(updates, factors), shape, transposed)
 
 
@@ -106,22 +106,33 @@ def _changed(new: Tensor, old: Tensor) -> bool:
     return not any(torch.equal(new, old.to(kind).to(old)) for kind in (old.dtype, torch.bfloat16, torch.half))
 
 
+def _require_distinct(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]]) -> None:
+    named = {"`base`": base} | {f"copies[{i}]": found for i, found in enumerate(copies)}
+    for (first, one), (second, other) in combinations(named.items(), 2):
+        if all(torch.equal(one[name].value().cpu(), other[name].value().cpu()) for name in reversed([*base])):
+            raise ValueError(
+                f"{second} has the same weights as {first}. Training, and loading an adapter, change a model "
+                "in place. Load each afresh, or keep a copy.deepcopy of the base from before."
+            )
+
+
+def _related(old: Tensor, new: Tensor) -> bool:
+    "Is their cosine over five times what chance gives?"
+    old, new = old.flatten().to(new), new.flatten()
+    return bool(old @ new * len(old) ** 0.5 > 5 * old.norm() * new.norm())
+
+
 def _require_descent(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]], left: set[str]) -> None:
-    "Regressed on its base's weights, a copy's have a slope near 1, and a stranger's near 0."
     weights = {
         name: slot.tensor
         for name, slot in base.items()
-        if isinstance(slot.tensor, nn.Parameter) and slot.tensor.ndim > 1 and module_of(name) not in left
+        if isinstance(slot.tensor, nn.Parameter) and slot.tensor.ndim > 1
+        if module_of(name) not in left and slot.tensor.ne(slot.tensor.flatten()[:1]).any()
     }
     if sum(map(torch.numel, weights.values())) < 10_000:  # so few may be wholly learnt anew
         return
-    square = sum(float(old.float().norm()) ** 2 for old in weights.values())
     for i, found in enumerate(copies):
-        products = (
-            found[name].value().to(old.device).float().flatten() @ old.float().flatten()
-            for name, old in weights.items()
-        )
-        if abs(sum(map(float, products))) < 0.2 * square:
+        if not any(_related(old, found[name].value()) for name, old in weights.items()):
             raise ValueError(
                 f"copies[{i}] was not fine-tuned from `base`: their weights are unrelated. "
                 "Load into `base` the weights from which every copy began."
@@ -181,12 +192,10 @@ def merge(
     if any(slot.lora is not None for slot in start.values()):
         raise ValueError("`base` carries adapters, as peft adds them in place. Load it afresh.")
     left = _differing(start, tuned)
-    for i, found in enumerate(tuned):
-        if all(slot.tensor is found[name].tensor for name, slot in start.items()):
-            raise ValueError(
-                f"copies[{i}] is `base` itself. Training changes a model in place, so load the base afresh, "
-                "or keep a copy.deepcopy of it from before."
-            )
+    for whose, found in [("`base`", start), *((f"copies[{i}]", each) for i, each in enumerate(tuned))]:
+        for name, slot in found.items():
+            require_finite(name, slot.value(), whose)
+    _require_distinct(start, tuned)
     for each, found in zip(owned, tuned, strict=True):
         for site in each or ():
             require_fit(site, found)
@@ -201,9 +210,8 @@ def merge(
         if module_of(name) in left or id(target.tensor) in done:
             continue
         done.add(id(target.tensor))
-        value = require_finite(name, start[name].value(), "`base`").cpu()
-        values = (require_finite(name, found[name].value(), f"copies[{i}]") for i, found in enumerate(tuned))
-        pairs = zip((new.to(value) for new in values), owned, strict=True)
+        value = start[name].value().cpu()
+        pairs = zip((found[name].value().to(value) for found in tuned), owned, strict=True)
         if moved := [(new - value, each) for new, each in pairs if _changed(new, value)]:
             target.tensor.copy_(value + _update(name, target, id(start[name].tensor) in tables, moved))
     for head in left:

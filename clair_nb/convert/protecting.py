@@ -19,7 +19,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._wrappers import Slot, as_rows, as_weight, require_finite, slots
-from .remembering import MOST_RANK, NetworkSite, as_sites, require_fit, scaled, within
+from clair_nb.convert.remembering import (
+    MOST_RANK,
+    NetworkSite,
+    as_sites,
+    has_grown,
+    require_fit,
+    scaled,
+    within,
+)
 from ..core._checks import NOT_NEGATIVE, require
 from ..core._modes import isolated
 from ..sites import Full, LowRank, Precision
@@ -57,6 +65,11 @@ def _shrink(factors: Sequence[LowRank], strength: float) -> _Shrink:
 # %% ../../nbs/4_network/07_protect.ipynb #dcdec9cf
 def _shape_weight(shrink: _Shrink, transposed: bool, step: Tensor) -> Tensor:
     return as_weight(shrink(as_rows(step, transposed)), step.shape, transposed)
+
+
+def _shape_added(known: int, step: Tensor) -> Tensor:
+    "In a table of embeddings that has grown, only the new rows move."
+    return torch.cat([torch.zeros_like(step[:known]), step[known:]])
 
 
 def _shape_thawed(make: Callable[[], _Shrink], transposed: bool, step: Tensor) -> Tensor:
@@ -105,13 +118,17 @@ class _Plan:
             knowing = [site for site in sites if name in site.shapes]
             if not knowing and tensor.requires_grad:
                 self.unknown.append(name)
-            users = [s for s in knowing if name not in s.unused and s.shapes[name] == list(tensor.shape)]
+            users = [s for s in knowing if name not in s.unused]
+            adapters = list(slot.lora.parameters()) if slot.adapters else []
+            if users and all(has_grown(site, name, found) for site in users):
+                self.shapes |= dict.fromkeys(adapters)
+                self.shapes[tensor] = partial(_shape_added, max(site.shapes[name][0] for site in users))
+            users = [s for s in users if s.shapes[name] == list(tensor.shape)]
             if not users:
                 continue
             if not isinstance(tensor, nn.Parameter):
                 self.buffers[name] = slot
                 continue
-            adapters = list(slot.lora.parameters()) if slot.adapters else []
             self.shapes |= {p: None for p in [tensor, *adapters] if p not in self.shapes}
             if not all(name in site.layers for site in users):
                 continue

@@ -132,12 +132,25 @@ def in_head(site: NetworkSite, name: str) -> bool:
     return site.head is not None and name in (site.head, site.head.removesuffix("weight") + "bias")
 
 
+def has_grown(site: NetworkSite, name: str, found: Mapping[str, Slot]) -> bool:
+    "Is it a table of embeddings to which tokens have been added?"
+    tables = (slot.tensor for slot in found.values() if isinstance(slot.module, nn.Embedding))
+    tensor = found[name].tensor
+    return any(tensor is table for table in tables) and len(tensor) > site.shapes[name][0]
+
+
+def _known_part(site: NetworkSite, name: str, found: Mapping[str, Slot]) -> Tensor:
+    value = found[name].value().cpu().float()
+    return value[: site.shapes[name][0]] if value.ndim else value
+
+
 def require_fit(site: NetworkSite, found: Mapping[str, Slot], free: Sequence[str] = ()) -> None:
     for name, shape in site.shapes.items():
         if within(name, free) or name in site.unused:
             continue
         has = list(found[name].tensor.shape) if name in found else None
-        if has != shape and not (has and in_head(site, name) and has[1:] == shape[1:]):
+        resized = has and has[1:] == shape[1:] and (in_head(site, name) or has_grown(site, name, found))
+        if has != shape and not resized:
             raise ValueError(
                 f"A site is of another architecture. Its {site._document['model']} had {name} "
                 f"of shape {shape}, and this model has {f'it of shape {has}' if has else 'no such tensor'}."
@@ -197,6 +210,9 @@ def class_sums(site: NetworkSite) -> ClassSums | None:
     return ClassSums(tensors["classes"], tensors["counts"].double(), means, upper + upper.triu(1).T)
 
 # %% ../../nbs/9_internals/2_networks/13_remember.ipynb #e2eee208
+_HALVES = torch.bfloat16, torch.half  # having been stored in one of them is no change
+
+
 def _sketch(values: Tensor) -> Tensor:
     bins = max(1, min(32, len(values) // 8))
     blocks = F.pad(values, (0, -len(values) % (bins * 8))).view(bins, -1, 8)
@@ -210,7 +226,7 @@ def _responses(site: NetworkSite, found: Mapping[str, Slot]) -> dict[str, Tensor
         if name in site.unused or in_head(site, name) or id(found[name].tensor) in seen:
             continue
         seen.add(id(found[name].tensor))
-        value = require_finite(name, found[name].value().cpu().float())
+        value = require_finite(name, _known_part(site, name, found))
         if name in site.layers:
             i, transposed = site.layers[name]
             responses[name] = as_rows(value, transposed) @ site._tensors[f"{i}/probes"]
@@ -226,16 +242,18 @@ def _responses(site: NetworkSite, found: Mapping[str, Slot]) -> dict[str, Tensor
     return {f"response/{name}": response for name, response in responses.items()}
 
 
-def _held(site: NetworkSite, found: Mapping[str, Slot]) -> str:
+def _held(site: NetworkSite, found: Mapping[str, Slot], kind: torch.dtype) -> str:
     names = (name for name in site.shapes if name not in site.unused and not in_head(site, name))
     return _checksum(
-        {}, {name: found[name].value().cpu().float() for name in names if name not in site.layers}
+        {}, {name: _known_part(site, name, found).to(kind) for name in names if name not in site.layers}
     )
 
 
 def was_held(site: NetworkSite, found: Mapping[str, Slot]) -> bool:
     "Is all that has no factor as it was? Protected training leaves it so; plain training and merging do not."
-    return site._document["held"] == _held(site, found)
+    return any(
+        held == _held(site, found, kind) for held, kind in zip(site._document["held"], _HALVES, strict=True)
+    )
 
 
 def drift(site: NetworkSite, found: Mapping[str, Slot]) -> float:
@@ -342,7 +360,8 @@ def finish(seen: Pass, rank: int | None) -> NetworkSite:
     site = NetworkSite(document, tensors)
     if not labelled:
         return site
-    return NetworkSite(document | {"held": _held(site, found)}, tensors | _responses(site, found))
+    held = [_held(site, found, kind) for kind in _HALVES]
+    return NetworkSite(document | {"held": held}, tensors | _responses(site, found))
 
 # %% ../../nbs/9_internals/2_networks/13_remember.ipynb #2d83df0c
 @torch.no_grad()

@@ -447,6 +447,39 @@ def test_a_lora_model_gets_its_head():
     rebuild_head(model.merge_and_unload(), [site], tolerance=1e-4)  # the same network, unwrapped
 
 
+def test_a_head_that_peft_would_not_save_is_refused():
+    model = with_lora(transformer("BertForSequenceClassification"))
+    site = remember(model, [sentences()])
+    with pytest.raises(ValueError, match="peft would not save"):
+        rebuild_head(model, [site])
+    rebuild_head(model.merge_and_unload(), [site])
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_added_tokens_learn_and_the_old_ones_are_held(kind):
+    model, lesson = transformer(kind), sentences((6,))
+    site = remember(model, [sentences()])
+    table = model.resize_token_embeddings(42, mean_resizing=False).weight
+    lesson["input_ids"][:, 0], before = 41, table.detach().clone()
+    with protect(model, optimizer := torch.optim.AdamW(model.parameters(), 1e-5), [site]):
+        model(lesson["input_ids"]).logits.square().mean().backward()
+        optimizer.step()
+    assert torch.equal(table[:40], before[:40]) and not torch.equal(table[41], before[41])
+    if "Bert" in kind:
+        rebuild_head(model, [site])
+        assert (model(**sentences()).logits.argmax(1) == sentences()["labels"]).float().mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:The model has drifted")
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_a_protected_model_keeps_its_sums_through_half_precision(half):
+    model, (x, y) = dense(2), blobs([0, 1])
+    site = remember(model, [(x, y)])
+    model[0].weight.data *= 1.05
+    rebuild_head(model.to(half).float(), [site])
+    assert torch.equal(model(x).argmax(1), y)
+
+
 def test_stale_or_missing_sums_are_refused():
     model, lesson = nn.Sequential(nn.LayerNorm(12), *dense()), blobs([0, 1])
     site = remember(model, [lesson])
@@ -523,15 +556,22 @@ def test_the_task_with_larger_inputs_has_more_say():
     assert (merged.weight - base.weight).item() == pytest.approx((1.8 - 0.2) / (2 + 0.3), abs=1e-3)
 
 
+def test_a_copy_without_a_site_is_not_overruled_by_one_with():
+    base, x = nn.Linear(12, 1, bias=False), torch.randn(200, 12) + 3
+    copies = [copy.deepcopy(base) for _ in range(2)]
+    for i, each in enumerate(copies):
+        each.weight.data[0, i] += 1
+    merged = merge(base, copies, [remember(copies[0], [x]), None])
+    assert_close(merged.weight - base.weight, torch.eye(12)[:2].sum(0, keepdim=True))
+
+
 def test_merge_has_no_order_and_changes_no_input():
     base, xs = dense(), [rows(0), rows(1), rows(0) + rows(1)]
     copies, before = [tuned(base, x) for x in xs], state(base)
     for sites in ([remember(each, [x]) for each, x in zip(copies, xs, strict=True)], None):
         both = merge(base, copies, sites)
         assert not changed(merge(base, copies[::-1], sites and sites[::-1]), state(both))
-        assert_close(
-            state(merge(base, [copies[0], copy.deepcopy(base)], sites and sites[:2])), state(copies[0])
-        )
+        assert_close(state(merge(base, copies[:1], sites and sites[:1])), state(copies[0]))
     assert not changed(base, before)
 
 
@@ -586,7 +626,8 @@ def test_a_base_that_was_never_loaded_is_refused():
 
     copies = [fit(each := build(), torch.optim.Adam(each.parameters()), rows(0), torch.arange(64) % 3)]
     copies.append(copy.deepcopy(each))
-    each[3].reset_parameters()  # a head of its own is no sign of another base
+    each[2].reset_parameters()  # neither a large new head nor decay is a sign of another base
+    each[0].weight.data /= 100
     assert changed(merge(copies[1], copies[:1]), state(copies[1]))
     with pytest.raises(ValueError, match=r"copies\[0\] was not fine-tuned from `base`"):
         merge(build(), copies)
@@ -613,13 +654,15 @@ def test_merge_refuses():
     base = dense()
     site, broken, resized = remember(base, [rows(0)]), copy.deepcopy(base), copy.deepcopy(base)
     broken[0].bias.data[0], resized[2] = torch.inf, nn.Linear(32, 7)
+    moved = tuned(base, rows(0))
     for message, arguments in {
         "0 copies": ([],),
         "2 copies and 1 sites": ([base, base], [site]),
         r"copies\[1\] has a NaN": ([copy.deepcopy(base), broken],),
-        r"copies\[0\] is `base` itself": ([base],),
+        r"copies\[0\] has the same weights as `base`": ([copy.deepcopy(base)],),
+        r"copies\[1\] has the same weights as copies\[0\]": ([moved, copy.deepcopy(moved)],),
         r"copies\[0\] is of another architecture": ([base[:2]],),
-        "site is of another architecture": ([copy.deepcopy(base)], [remember(nn.Linear(12, 3), [rows(0)])]),
+        "site is of another architecture": ([moved], [remember(nn.Linear(12, 3), [rows(0)])]),
     }.items():
         with pytest.raises(ValueError, match=message):
             merge(base, *arguments)

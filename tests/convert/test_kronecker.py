@@ -155,3 +155,17 @@ def test_a_posterior_that_does_not_fit_is_refused():
     ]:
         with pytest.raises((ValueError, FloatingPointError), match=message):
             call()
+
+
+def test_two_tasks_curvatures_add_and_solve_as_their_matrices_do():
+    model, x, y = small_cnn()
+    first, second = (curvature(model, [(x[part], y[part])], structure="kronecker") for part in (y < 1, y > 0))
+    both = (2 * (first + second) + 0.1).to("cpu")
+    matrix = 2 * (first.dense() + second.dense()) + 0.1 * torch.eye(both.size).double()
+    v = torch.randn(both.size, 3).double()
+    assert_close(both @ v, matrix @ v, **EXACT)
+    assert_close(both.diagonal(), matrix.diag(), **EXACT)
+    assert_close(both.solve(v), torch.linalg.solve(matrix, v), **EXACT)
+    assert_close(both.quadratic(v), (v * torch.linalg.solve(matrix, v)).sum(0), **EXACT)
+    assert_close(both.variances(), matrix.inverse().diag(), **EXACT)
+    assert_close(both.logdet(), matrix.logdet(), **EXACT)

@@ -137,11 +137,12 @@ def rebuild_head(
             f"peft would not save the new {sites[0].head}. Call merge_and_unload() first, "
             'or put the head in modules_to_save, as task_type="SEQ_CLS" does.'
         )
-    sums, moved = _pooled(lessons), 0.0
+    sums = _pooled(lessons)
     if not sums.scatter.trace() > 1e-12 * sums.means.square().sum():
         raise ValueError("The sites show no spread within a class. Remember several rows of each.")
+    spread, moved = _spread(sums), 0.0
     for i, site in enumerate(sites):
-        moved = max(moved, _borne_drift(site, found, tolerance, _spread(sums), f"sites[{i}]"))
+        moved = max(moved, _borne_drift(site, found, tolerance, spread, f"sites[{i}]"))
     head, before = slot.module, len(slot.tensor)
     size = max(before, int(sums.classes.max()) + 1)
     weight, bias = sums.means.new_zeros(size, len(sums.scatter)), sums.means.new_full([size], _NEVER)

@@ -17,7 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._wrappers import Slot, as_rows, as_weight, is_transposed, require_finite, slots
+from clair_nb.convert._wrappers import (
+    HALVES,
+    Slot,
+    as_rows,
+    as_weight,
+    has_adapters,
+    is_transposed,
+    require_finite,
+    slots,
+    tables,
+)
 from clair_nb.convert.remembering import (
     NetworkSite,
     as_sites,
@@ -103,7 +113,7 @@ def _differing(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]]) -
 
 def _changed(new: Tensor, old: Tensor) -> bool:
     "Does it differ by more than having been stored in half precision?"
-    return not any(torch.equal(new, old.to(kind).to(old)) for kind in (old.dtype, torch.bfloat16, torch.half))
+    return not any(torch.equal(new, old.to(kind).to(old)) for kind in (old.dtype, *HALVES))
 
 
 def _require_distinct(base: Mapping[str, Slot], copies: Sequence[Mapping[str, Slot]]) -> None:
@@ -189,7 +199,7 @@ def merge(
         raise ValueError(
             f"There are {len(tuned)} copies and {len(owned)} sites. Give at least one copy, and a site each."
         )
-    if any(slot.lora is not None for slot in start.values()):
+    if has_adapters(start):
         raise ValueError("`base` carries adapters, as peft adds them in place. Load it afresh.")
     left = _differing(start, tuned)
     for whose, found in [("`base`", start), *((f"copies[{i}]", each) for i, each in enumerate(tuned))]:
@@ -202,10 +212,7 @@ def merge(
     _require_descent(start, tuned, left)
     _require_order(owned, tuned)
     _require_like_inputs(tuned)
-    tables = {
-        id(slot.tensor) for slot in start.values() if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
-    }
-    merged, done = copy.deepcopy(base), set()
+    merged, embeddings, done = copy.deepcopy(base), tables(start), set()
     for name, target in slots(merged).items():
         if module_of(name) in left or id(target.tensor) in done:
             continue
@@ -213,7 +220,7 @@ def merge(
         value = start[name].value().cpu()
         pairs = zip((found[name].value().to(value) for found in tuned), owned, strict=True)
         if moved := [(new - value, each) for new, each in pairs if _changed(new, value)]:
-            target.tensor.copy_(value + _update(name, target, id(start[name].tensor) in tables, moved))
+            target.tensor.copy_(value + _update(name, target, start[name].tensor in embeddings, moved))
     for head in left:
         warnings.warn(
             f"The copies' heads differ in size, so {head} is still that of `base`. "

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ._wrappers import Slot, as_rows, as_weight, require_finite, slots
+from ._wrappers import Slot, as_rows, as_weight, require_finite, slots, tables
 from clair_nb.convert.remembering import (
     MOST_RANK,
     NetworkSite,
@@ -197,10 +197,7 @@ def _watch_optimizers() -> None:
 
 
 def _warn_if_much_is_held(found: Mapping[str, Slot], plan: _Plan, trained: set[Any]) -> None:
-    tables = {
-        slot.tensor for slot in found.values() if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
-    }
-    weights = {p for p in trained - tables if p.squeeze().ndim > 1}
+    weights = {p for p in trained - tables(found) if p.squeeze().ndim > 1}
     held = {
         s.tensor: n for n, s in found.items() if s.tensor in weights and not plan.shapes.get(s.tensor, True)
     }

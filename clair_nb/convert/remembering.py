@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ._wrappers import Slot, as_rows, require_finite, slots
+from ._wrappers import HALVES, Slot, as_rows, require_finite, slots, tables
 from ..core._batches import Batch, count_rows, logits_of, unpacked
 from ..core._checks import COUNT, require
 from ..core._modes import isolated
@@ -134,9 +134,8 @@ def in_head(site: NetworkSite, name: str) -> bool:
 
 def has_grown(site: NetworkSite, name: str, found: Mapping[str, Slot]) -> bool:
     "Is it a table of embeddings to which tokens have been added?"
-    tables = (slot.tensor for slot in found.values() if isinstance(slot.module, nn.Embedding))
     tensor = found[name].tensor
-    return any(tensor is table for table in tables) and len(tensor) > site.shapes[name][0]
+    return list(tensor.shape[:1]) > site.shapes[name][:1] and tensor in tables(found, nn.Embedding)
 
 
 def _known_part(site: NetworkSite, name: str, found: Mapping[str, Slot]) -> Tensor:
@@ -210,9 +209,6 @@ def class_sums(site: NetworkSite) -> ClassSums | None:
     return ClassSums(tensors["classes"], tensors["counts"].double(), means, upper + upper.triu(1).T)
 
 # %% ../../nbs/9_internals/2_networks/13_remember.ipynb #e2eee208
-_HALVES = torch.bfloat16, torch.half  # having been stored in one of them is no change
-
-
 def _sketch(values: Tensor) -> Tensor:
     bins = max(1, min(32, len(values) // 8))
     blocks = F.pad(values, (0, -len(values) % (bins * 8))).view(bins, -1, 8)
@@ -252,7 +248,7 @@ def _held(site: NetworkSite, found: Mapping[str, Slot], kind: torch.dtype) -> st
 def was_held(site: NetworkSite, found: Mapping[str, Slot]) -> bool:
     "Is all that has no factor as it was? Protected training leaves it so; plain training and merging do not."
     return any(
-        held == _held(site, found, kind) for held, kind in zip(site._document["held"], _HALVES, strict=True)
+        held == _held(site, found, kind) for held, kind in zip(site._document["held"], HALVES, strict=True)
     )
 
 
@@ -360,7 +356,7 @@ def finish(seen: Pass, rank: int | None) -> NetworkSite:
     site = NetworkSite(document, tensors)
     if not labelled:
         return site
-    held = [_held(site, found, kind) for kind in _HALVES]
+    held = [_held(site, found, kind) for kind in HALVES]
     return NetworkSite(document | {"held": held}, tensors | _responses(site, found))
 
 # %% ../../nbs/9_internals/2_networks/13_remember.ipynb #2d83df0c

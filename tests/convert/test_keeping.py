@@ -499,13 +499,14 @@ def test_a_small_drift_does_not_lose_a_class_of_few_rows():
     """The classes differ much in one feature, and a little in others that hardly vary, but then drift."""
     model, y = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 2)), torch.arange(20) % 2
     nn.init.eye_(model[0].weight)
-    x = 0.001 * torch.randn(20, 64) + 0.01 * (2 * y[:, None] - 1)
+    x = 0.0006 * torch.randn(20, 64) + 0.006 * (2 * y[:, None] - 1)
     x[:, 0], x[:, 1] = 2, 2 * y - 1 + 0.3 * torch.randn(20)
     site = remember(model, [(x, y)])
     rebuild_head(fresh := copy.deepcopy(model), [site])
     for each in model, fresh:
-        each[0].weight.data[2:, 0] += 0.015
-    rebuild_head(model, [site], tolerance=0.15)
+        each[0].weight.data[2:, 0] += 0.009
+    with pytest.warns(UserWarning, match="drifted"):
+        rebuild_head(model, [site])
     assert (fresh(x).argmax(1) == y).float().mean() < 0.8 and torch.equal(model(x).argmax(1), y)
 
 
@@ -572,6 +573,10 @@ def test_merge_has_no_order_and_changes_no_input():
         both = merge(base, copies, sites)
         assert not changed(merge(base, copies[::-1], sites and sites[::-1]), state(both))
         assert_close(state(merge(base, copies[:1], sites and sites[:1])), state(copies[0]))
+        (idle := copy.deepcopy(base))[2].bias.data += 1  # what it left alone, it must not dilute
+        assert changed(
+            merge(base, [copies[0], idle], sites and sites[:2]), state(merge(base, copies[:1]))
+        ) == {"2.bias"}
     assert not changed(base, before)
 
 
@@ -659,6 +664,7 @@ def test_merge_refuses():
         "0 copies": ([],),
         "2 copies and 1 sites": ([base, base], [site]),
         r"copies\[1\] has a NaN": ([copy.deepcopy(base), broken],),
+        "same weights as `base`": ([base],),
         r"copies\[0\] has the same weights as `base`": ([copy.deepcopy(base)],),
         r"copies\[1\] has the same weights as copies\[0\]": ([moved, copy.deepcopy(moved)],),
         r"copies\[0\] is of another architecture": ([base[:2]],),
